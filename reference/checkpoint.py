@@ -1,0 +1,129 @@
+"""Reads a checkpoint file without running anything in it."""
+
+import argparse
+import json
+import pickle
+import re
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+from genexport.errors import InputError, first_line
+
+CONFIG_KEY = "genexport_config"
+CONTAINERS = ("state_dict", "model", "generator_state_dict")
+SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+TRAINING_STATE = ("optimizer", "scheduler", "scaler", "random_states", "sampler", "training_args")
+WRAPPERS = ("module", "_orig_mod")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # how errors refer to it
+    tensors: dict[str, Tensor]
+    metadata: Mapping[str, Any]
+    path: Path | None = None
+
+
+def _harmless_types() -> list[Any]:
+    """Plain data that training scripts save beside their weights."""
+    arrays = [np.float32(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
+    attribute_dicts = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
+    attribute_dicts += ("pytorch_lightning.utilities.parsing",)  # type: ignore[assignment]
+    return [
+        argparse.Namespace,
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
+        *((f, f"numpy.{core}.multiarray.{getattr(f, '__name__', '')}") for f in arrays for core in ("core", "_core")),
+        *((OrderedDict, f"{module}.AttributeDict") for module in attribute_dicts),
+        *((PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
+        *((PureWindowsPath, f"{module}.WindowsPath") for module in ("pathlib", "pathlib._local")),
+    ]
+
+
+def checkpoint_file(path: Path) -> Path:
+    """The file itself, or the one checkpoint in a folder."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir():
+        return path
+    files = [
+        f for f in sorted(path.iterdir()) if f.suffix in SUFFIXES and not f.name.startswith((*TRAINING_STATE, "."))
+    ]
+    if len(files) != 1:
+        found = ", ".join(file.name for file in files[:6]) or "none"
+        raise InputError(f"{path} must hold exactly one checkpoint; found: {found}.\nName the file itself.")
+    return files[0]
+
+
+def _content(path: Path) -> Any:
+    """Tensors are memory-mapped where the format allows it, so only those that are used get read."""
+    try:
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                stored = (file.metadata() or {}).get(CONFIG_KEY)
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return {"state_dict": tensors, CONFIG_KEY: stored and json.loads(stored)}
+        with torch.serialization.safe_globals(_harmless_types()), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # the unpickler fails in as many ways as a file can be damaged
+        raise InputError(f"{path} {_diagnosis(path, error)}") from error
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    """The tensor or the dict of tensors in a file that torch.save wrote."""
+    content = _content(path)
+    named = content.items() if isinstance(content, Mapping) else [("", content)]
+    tensors = {str(name): torch.as_tensor(x) for name, x in named if isinstance(x, Tensor | np.ndarray)}
+    return {name: (x.float() if x.is_floating_point() else x).detach().numpy() for name, x in tensors.items()}
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    path = checkpoint_file(path)
+    content = _content(path)
+    if not isinstance(content, Mapping):
+        raise InputError(f"{path} holds a {type(content).__name__}, not a state dict.\nSave model.state_dict().")
+    nested = content
+    while inner := next((nested[key] for key in CONTAINERS if isinstance(nested.get(key), Mapping)), None):
+        nested = inner
+    if not (tensors := unwrapped(nested)):
+        keys = ", ".join(map(str, list(content)[:8])) or "none"
+        raise InputError(f"{path} holds no weights, bare or under {', '.join(CONTAINERS)}. Its keys: {keys}.")
+    return Checkpoint(str(path), tensors, {key: content[key] for key in content if key not in CONTAINERS}, path)
+
+
+def unwrapped(state: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """The tensors, without the names that DataParallel and torch.compile add."""
+    tensors = {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
+    plain = {".".join(part for part in key.split(".") if part not in WRAPPERS): value for key, value in tensors.items()}
+    return plain if len(plain) == len(tensors) else tensors
+
+
+def _diagnosis(path: Path, error: Exception) -> str:
+    with path.open("rb") as file:
+        start = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n")
+    if not start:
+        return "is empty.\nDownload or save it again."
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the checkpoint.\nFetch the real file with: git lfs pull"
+    if start.startswith(b"<"):
+        return "is an HTML page, not a checkpoint.\nDownload it again from the direct link."
+    if isinstance(error, pickle.UnpicklingError) and (wanted := re.search(r"GLOBAL (\S+)", str(error))):
+        return (
+            f"is a pickle that wants to run code ({wanted[1]}), which genexport never does.\n"
+            f"If you trust it, load it yourself and save only model.state_dict()."
+        )
+    if "TorchScript" in str(error):
+        return "is a TorchScript archive, not a checkpoint.\nGive the state dict that it was made from."
+    cause = "unreadable pickle" if isinstance(error, pickle.UnpicklingError) else first_line(error)[:120]
+    return f"is truncated, damaged or not a checkpoint ({cause}).\nDownload or save it again."

@@ -1,0 +1,1 @@
+"""FractalGen's pixel head in plain PyTorch."""

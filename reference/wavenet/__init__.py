@@ -1,0 +1,1 @@
+"""The WaveNet vocoder in plain PyTorch."""

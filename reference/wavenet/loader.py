@@ -1,0 +1,193 @@
+"""Loads WaveNet checkpoints of all three families."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from genexport.errors import InputError
+from genexport.reference.checkpoint import Checkpoint
+from genexport.reference.loading import (
+    ConfiguredLoader,
+    Given,
+    Weights,
+    fill,
+    listed,
+    prefixes,
+    require_agreement,
+    undecided,
+)
+from genexport.reference.settings import Parser, boolean, choice, integer, integers, optional, positive, real
+from genexport.reference.wavenet.config import AMPHION_KEYS, FAMILIES, WaveNetConfig
+from genexport.reference.wavenet.layers import PARAMETRIZED_SPELLING, WeightNormed
+from genexport.reference.wavenet.model import WaveNet
+from genexport.reference.wavenet.presets import PRESETS, R9Y9_DEFAULTS
+from genexport.reference.wavenet.sizes import measure
+
+# What the weights cannot say, and how to write each value.
+CHOICES = {
+    "family": "amphion|r9y9-0.2",
+    "stacks": "N",
+    "legacy": "true|false",
+    "input_type": "raw|mulaw",
+    "quantize_channels": "N",
+    "output_distribution": "Logistic|Normal",
+    "log_scale_min": "X",
+    "postprocess": "none|inv_preemphasis",
+    "global_gain_scale": "X",
+}
+SIZES = ("layers", "residual_channels", "gate_channels", "skip_out_channels", "out_channels", "kernel_size")
+
+
+def _speaker_channels(value: Any) -> int:
+    """a whole number"""
+    return max(integer(value), 0)  # upstream writes -1 for none
+
+
+class WaveNetLoader(ConfiguredLoader):
+    presets = PRESETS
+    parsers: ClassVar[Mapping[str, Parser]] = {
+        "family": choice(*FAMILIES),
+        "stacks": positive,
+        "legacy": boolean,
+        "input_type": choice("raw", "mulaw", "mulaw-quantize"),
+        "quantize_channels": positive,
+        "output_distribution": choice("Logistic", "Normal"),
+        "log_scale_min": optional(real),
+        "postprocess": choice("", "inv_preemphasis"),
+        "global_gain_scale": real,
+        "sample_rate": optional(positive),
+        # These are only compared with the weights.
+        **dict.fromkeys((*SIZES, "cin_channels"), positive),
+        "cin_pad": integer,
+        "gin_channels": _speaker_channels,
+        "upsample_scales": integers,
+        "hop_size": optional(positive),
+    }
+
+    def select(self, checkpoint: Checkpoint, head: str | None) -> Weights:
+        if head is not None:
+            raise InputError("--head picks among PixelLoss heads; a WaveNet has none.")
+        prefix, *others = prefixes(checkpoint, "conv_layers.0.conv1x1_skip.", "WaveNet")
+        if others:
+            raise InputError(f"{checkpoint.name} holds several WaveNets ({listed([prefix, *others])}). Save one alone.")
+        if strays := [key for key in checkpoint.tensors if not key.startswith(prefix)]:
+            raise InputError(f"{checkpoint.name}: unexplained tensors: {listed(strays)}.")
+        weights = {}
+        for key, tensor in checkpoint.tensors.items():
+            for theirs, ours in PARAMETRIZED_SPELLING.items():
+                key = key.replace(theirs, ours)
+            weights[key.removeprefix(prefix)] = tensor
+        return weights
+
+    def embedded(self, checkpoint: Checkpoint, head: str | None) -> Mapping[str, Any] | None:
+        for key in ("hyper_parameters", "hparams", "config", "cfg", "args"):
+            found = checkpoint.metadata.get(key)
+            found = found if isinstance(found, Mapping) else getattr(found, "__dict__", {})
+            if "VOCODER" in found or "stacks" in found:
+                return found
+        return None
+
+    def of_module(self, module: nn.Module) -> Mapping[str, Any]:
+        if hasattr(getattr(module, "cfg", None), "VOCODER"):
+            return vars(WaveNetConfig.from_amphion(module.cfg))
+        convs = [getattr(layer, "conv", None) for layer in getattr(module, "conv_layers", [])]
+        stacks = sum(getattr(conv, "dilation", None) == (1,) for conv in convs)
+        known = {key: getattr(module, key) for key in ("legacy", "output_distribution") if hasattr(module, key)}
+        return known | ({"stacks": stacks} if stacks else {})
+
+    def flattened(self, config: Mapping[str, Any], weights: Weights) -> Mapping[str, Any]:
+        def section(name: str) -> Mapping[str, Any]:
+            return found if isinstance(found := config.get(name), Mapping) else {}
+
+        if vocoder := section("VOCODER"):
+            values = {ours: vocoder[theirs] for theirs, ours in AMPHION_KEYS.items() if theirs in vocoder}
+            if (scalar := str(vocoder.get("SCALAR_INPUT")).lower()) in ("true", "false"):
+                values["input_type"] = "raw" if scalar == "true" else "mulaw-quantize"
+            rates = {key: value for key, value in section("preprocess").items() if key in ("sample_rate", "hop_size")}
+            return values | rates | {"family": "amphion"}
+        if "input_type" not in config or "family" in config:
+            return config
+        upsampler = section("upsample_params")
+        if upsampler.get("mode", "nearest") != "nearest" or upsampler.get("upsample_activation", "none") != "none":
+            raise InputError("The config's upsampler interpolates or has an activation, which is not supported.")
+        old = any(key.startswith("upsample_conv.") for key in weights)
+        scales = {key: upsampler[key] for key in upsampler if key == "upsample_scales"}
+        return {**config, **scales, "family": "r9y9-0.1" if old else "r9y9-0.2"}
+
+    def defaults(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        return R9Y9_DEFAULTS if "input_type" in config and "family" not in config else {}
+
+    def configure(self, weights: Weights, given: Given, name: str) -> dict[str, Any]:
+        sizes, values = measure(weights, name), given.values
+        in_channels = sizes.pop("in_channels")
+        scales = values.get("upsample_scales", sizes["upsample_scales"])
+        if values.get("hop_size") not in (None, math.prod(scales)):
+            raise InputError(
+                f"{given.origin} says the hop is {values['hop_size']}, "
+                f"but the upsampling scales {list(scales)} multiply to {math.prod(scales)}."
+            )
+        # What the weights decide, beyond sizes.
+        if in_channels > 1:
+            sizes |= {"input_type": "mulaw-quantize", "quantize_channels": in_channels}
+        elif values.get("input_type") == "mulaw-quantize":
+            raise InputError(f"{given.origin} says the input is one-hot, but the weights in {name} take 1 channel.")
+        elif sizes["out_channels"] == 2:
+            sizes["output_distribution"] = "Normal"
+        if "family" not in sizes and values.get("family") == "r9y9-0.1":
+            raise InputError(f"{given.origin} says family is r9y9-0.1, but {name} has the upsampler of a later one.")
+        require_agreement(sizes, given, name)
+        values = {**given.defaults, **values}
+
+        needed = [key for key in _needed(values | sizes) if key not in sizes]
+        if missing := {key: CHOICES[key] for key in needed if key not in values}:
+            raise undecided(
+                name, given, sizes, missing, [preset for preset in PRESETS if _fits(PRESETS[preset], sizes)]
+            )
+        chosen = {key: values[key] for key in needed} | {"sample_rate": values.get("sample_rate")}
+        built_in = {field.name: field.default for field in fields(WaveNetConfig)} | sizes | chosen
+        for key in given.overrides & {
+            "legacy",
+            "input_type",
+            "output_distribution",
+            "postprocess",
+            "global_gain_scale",
+        }:
+            if values[key] != built_in[key]:
+                raise InputError(f"--set {key} does not apply to {name}: its family and output never use it.")
+        try:
+            config = WaveNetConfig(**(chosen | sizes))
+        except InputError as error:
+            raise InputError(f"{name}, with {given.origin}: {error}") from error
+        return asdict(config) | {"upsample_scales": list(config.upsample_scales)}
+
+    def build(self, config: Mapping[str, Any], weights: Weights) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers as they were
+            model = WaveNet(WaveNetConfig(**config))
+        for name, module in model.named_modules():
+            if isinstance(module, WeightNormed) and f"{name}.weight" in weights:
+                module.fold_()
+        fill(model, weights)
+        model.make_generation_fast_()
+        for name, parameter in model.named_parameters():
+            if not parameter.isfinite().all():
+                raise InputError(f"{name} is NaN after weight norm: one of its rows is all zeros.")
+        return model.requires_grad_(False)
+
+
+def _needed(known: Mapping[str, Any]) -> list[str]:
+    """The settings that change what this model computes."""
+    family, scalar = known.get("family"), known.get("input_type") != "mulaw-quantize"
+    keys = ["family", "stacks"]
+    if family in ("r9y9-0.1", "r9y9-0.2") and scalar:
+        keys += ["input_type", "log_scale_min" if family == "r9y9-0.1" else "output_distribution"]
+        keys += ["quantize_channels"] if known.get("input_type") == "mulaw" else []
+    return keys + {"r9y9-0.1": ["legacy"], "r9y9-0.2": ["postprocess", "global_gain_scale"]}.get(str(family), [])
+
+
+def _fits(preset: Mapping[str, Any], sizes: Mapping[str, Any]) -> bool:
+    same_upsampler = (preset["family"] == "r9y9-0.1") == ("family" in sizes)
+    return same_upsampler and all(preset.get(key, value) == value for key, value in sizes.items())
