@@ -1,0 +1,1 @@
+"""The fast graphs of each model, and a writer per format."""

@@ -1,0 +1,178 @@
+"""Turns a graph into ONNX by running it on stand-ins that record a node for each call.
+
+torch.onnx.export takes minutes over an unrolled block and adds nodes of its own; at batch 1 every node counts.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, partialmethod
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from genexport.exporter.formats.onnx_operators import ELEMENT_TYPES, OPERATORS
+from genexport.exporter.graph import Graph, Loop, replaced
+from genexport.exporter.precision import Int8Product
+from genexport.runtime.signature import Port
+
+OPSET = 20
+IR_VERSION = 10
+CONTRIB = "com.microsoft"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor or a size in the ONNX graph. `example` gives its type and rank, never its sizes."""
+
+    scope: "Scope"
+    name: str
+    example: Any
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self.scope.call, method, getattr(Tensor, method), self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A graph cannot branch on a run-time value.")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        scope = next(leaf.scope for leaf in tree_leaves(args) if isinstance(leaf, Value))
+        return scope.call(function.__name__.strip("_"), function, *args, **(kwargs or {}))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.example.dtype if isinstance(self.example, Tensor) else torch.int64
+
+    def _operator(self, name: str, reflected: bool, *others: Any) -> Any:
+        operands = (*others, self) if reflected else (self, *others)
+        return self.scope.call(name, getattr(operator, name), *operands)
+
+
+for _name in ("add", "sub", "mul", "truediv", "neg", "lt", "gt", "matmul", "getitem"):
+    setattr(Value, f"__{_name}__", partialmethod(Value._operator, _name, False))
+    setattr(Value, f"__r{_name}__", partialmethod(Value._operator, _name, True))
+
+
+class Scope:
+    """One ONNX graph or loop body being written. All scopes of a model share names and constants."""
+
+    def __init__(self, parent: "Scope | None" = None) -> None:
+        self.written: list[onnx.NodeProto] = []
+        self.numbers: Iterator[int] = parent.numbers if parent else itertools.count()
+        self.constants: dict[Any, onnx.TensorProto] = parent.constants if parent else {}
+        self.sources: list[Tensor] = parent.sources if parent else []  # keeps each address in `constants` taken
+
+    def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Record one PyTorch call, and compute its example."""
+        examples, keywords = tree_map_only(Value, lambda value: value.example, (args, kwargs))
+        example = function(*examples, **keywords)
+        names = OPERATORS[name](self, *args, **kwargs)
+        if isinstance(names, list):
+            return [Value(self, *pair) for pair in zip(names, example, strict=True)]
+        return Value(self, names, example)
+
+    def nodes(self, kind: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[str]:
+        outputs = [f"v{next(self.numbers)}" for _ in range(count)]
+        self.written.append(helper.make_node(kind, [self.name(x) for x in inputs], outputs, **attributes))
+        return outputs
+
+    def node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        return self.nodes(kind, inputs, 1, **attributes)[0]
+
+    def name(self, x: Value | Tensor | np.ndarray | str) -> str:
+        if isinstance(x, Value | str):
+            return x if isinstance(x, str) else x.name
+        key = (x.data_ptr(), x.shape, x.stride()) if isinstance(x, Tensor) else (x.tobytes(), x.shape, x.dtype)
+        if key not in self.constants:
+            if isinstance(x, Tensor):
+                self.sources.append(x)
+            self.constants[key] = numpy_helper.from_array(np.asarray(x), f"c{len(self.constants)}")
+        return self.constants[key].name
+
+    def integers(self, values: Sequence[Any]) -> str:
+        """A vector of known numbers and run-time sizes."""
+        if all(isinstance(value, int) for value in values):
+            return self.name(np.array(values, np.int64))
+        return self.node("Concat", *(self.integers([v]) if isinstance(v, int) else v for v in values), axis=0)
+
+    def fresh(self, example: Tensor) -> Value:
+        return Value(self, f"v{next(self.numbers)}", example)
+
+
+def _untyped(name: str, value: Value) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, ELEMENT_TYPES[value.dtype], [None] * value.example.dim())
+
+
+class Scan(nn.Module):
+    """A Loop, as an ONNX Scan."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
+        outer = inputs[0].scope
+        inner = Scope(outer)
+        carried, slices = [inner.fresh(x.example) for x in state], [inner.fresh(x.example[0]) for x in inputs]
+        next_state, outputs = self.body(list(carried), list(slices))
+        # Each output of a body must be made by a node of its own.
+        taken, results = {x.name for x in carried + slices}, []
+        for y in next_state + outputs:
+            results.append(_untyped(inner.node("Identity", y) if y.name in taken else y.name, y))
+            taken.add(y.name)
+        body = helper.make_graph(inner.written, "body", [_untyped(x.name, x) for x in carried + slices], results)
+        names = outer.nodes("Scan", state + inputs, len(results), body=body, num_scan_inputs=len(inputs))
+        steps = len(inputs[0].example)
+        examples = [x.example for x in next_state] + [torch.stack([y.example] * steps) for y in outputs]
+        values = [Value(outer, *pair) for pair in zip(names, examples, strict=True)]
+        return values[: len(state)], values[len(state) :]
+
+
+class QuantisedProduct(nn.Module):
+    """An Int8Product, as ONNX Runtime's MatMulNBits, which quantises each block of each row as it comes."""
+
+    def __init__(self, product: Int8Product) -> None:
+        super().__init__()
+        self.product = product
+        self.levels = (product.levels.permute(2, 0, 1).short() + 128).to(torch.uint8).contiguous()
+        self.scales = product.scales[:, 0].T.contiguous()
+
+    def forward(self, x: Value) -> Value:
+        outputs, _, block = self.levels.shape
+        sizes = {"K": self.product.inputs, "N": outputs, "bits": 8, "block_size": block}
+        name = x.scope.node("MatMulNBits", x, self.levels, self.scales, domain=CONTRIB, accuracy_level=4, **sizes)
+        return Value(x.scope, name, x.example.new_zeros(len(x.example), outputs))
+
+
+def _native(part: nn.Module) -> nn.Module:
+    if isinstance(part, Int8Product):
+        return QuantisedProduct(part)
+    return Scan(part.body) if type(part) is Loop else part
+
+
+def lower(graph: Graph) -> onnx.ModelProto:
+    signature, scope = graph.signature, Scope()
+    module = replaced(graph.module, _native)
+    inputs = [Value(scope, port.name, x) for port, x in zip(signature.inputs, graph.example(), strict=True)]
+    for port, value in zip(signature.outputs, module(*inputs), strict=True):
+        scope.written.append(helper.make_node("Identity", [value.name], [port.name]))
+    fixed = {
+        axis: sizes.least for axis in signature.ranges if (sizes := signature.file_range(axis)).least == sizes.most
+    }
+
+    def described(port: Port) -> onnx.ValueInfoProto:
+        shape = [fixed.get(axis, axis) if isinstance(axis, str) else axis for axis in port.shape]
+        return helper.make_tensor_value_info(port.name, ELEMENT_TYPES[getattr(torch, port.dtype)], shape)
+
+    ports = [[described(port) for port in side] for side in (signature.inputs, signature.outputs)]
+    proto = helper.make_graph(scope.written, graph.name, ports[0], ports[1], list(scope.constants.values()))
+    quantised = any(isinstance(part, QuantisedProduct) for part in module.modules())
+    opsets = [helper.make_opsetid("", OPSET), *([helper.make_opsetid(CONTRIB, 1)] if quantised else [])]
+    return helper.make_model(proto, opset_imports=opsets, ir_version=IR_VERSION)

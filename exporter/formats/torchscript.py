@@ -1,0 +1,69 @@
+"""Writes graphs as TorchScript: scripted loops around traced bodies."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from genexport.exporter.formats.base import Writer
+from genexport.exporter.graph import Graph, Loop, Plan, replaced
+from genexport.runtime.bundle import GraphFile
+
+
+class Flat(nn.Module):
+    """Owns a module's weights and loops but hides its tree, so that a trace is one method and not one per call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.call = module.__call__
+        loops = dict.fromkeys(part.scripted for part in module.modules() if isinstance(part, ScriptedLoop))
+        self.loops = nn.ModuleList(loops)
+        for i, tensor in enumerate((*module.parameters(), *module.buffers())):
+            self.register_buffer(f"weight{i}", tensor)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.call(*inputs)
+
+
+class ScriptedLoop(nn.Module):
+    """Stands in for a Loop. Its first call shows it what the body takes, and it traces the body then."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.hidden: list[Any] = [body]  # a list keeps them out of the module tree
+
+    @property
+    def scripted(self) -> nn.Module:
+        loop: nn.Module = self.hidden[1]
+        return loop
+
+    def forward(self, state: list[Tensor], inputs: list[Tensor]) -> Any:
+        if len(self.hidden) == 1:
+            self.hidden.append(torch.jit.script(Loop(_traced(self.hidden[0], (state, [x[0] for x in inputs])))))
+        with torch.jit.optimized_execution(False):
+            return self.scripted(state, inputs)
+
+
+def _traced(module: nn.Module, example: tuple[Any, ...]) -> Any:
+    if any(isinstance(part, ScriptedLoop) for part in module.modules()):
+        module(*tree_map_only(Tensor, Tensor.clone, example))
+    inputs = tree_map_only(Tensor, Tensor.clone, example)  # distinct tensors, or the tracer takes them for one
+    return torch.jit.trace(Flat(module), inputs, strict=False, check_trace=False)
+
+
+class TorchScriptWriter(Writer):
+    def plan(self) -> Plan:
+        return Plan(block=16, max_batch=self.options.max_batch)
+
+    def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
+        module = replaced(graph.module, lambda part: ScriptedLoop(part.body) if type(part) is Loop else part)
+        content = io.BytesIO()
+        # TorchScript warns that it is deprecated. What its tracer warns of, validation checks.
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            torch.jit.save(_traced(module, graph.example()), content)
+        (folder / f"{stem}.pt").write_bytes(content.getbuffer())
+        return GraphFile(f"{stem}.pt", graph.signature)

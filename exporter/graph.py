@@ -1,0 +1,106 @@
+"""The seam between models and formats: a graph, and the few building blocks that formats know."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from genexport.runtime.signature import Signature
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a format wants loops and products laid out. It changes speed and size, never the result."""
+
+    block: int  # steps unrolled in a loop body; a power of two
+    host_loop: bool = False  # the graph is one block, and the session repeats it
+    fuses_activations: bool = False  # a product followed by an activation runs as one node
+    max_batch: int = 64
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A pure function: `module` takes the signature's inputs in order and returns a tuple of its outputs."""
+
+    name: str
+    module: nn.Module
+    signature: Signature
+    # Built from the calls in formats/onnx_operators.py alone, which are written to ONNX directly.
+    plain: bool = True
+
+    def example(self) -> tuple[Tensor, ...]:
+        """Small inputs to trace with. No dynamic axis is 1 if it can be more, since tracers freeze those."""
+        signature = self.signature
+        ranges = {axis: signature.file_range(axis) for axis in signature.ranges}
+        sizes = {axis: min(2 * sizes.least, sizes.most) for axis, sizes in ranges.items()}
+        return tuple(torch.zeros(port.sized(sizes), dtype=getattr(torch, port.dtype)) for port in signature.inputs)
+
+
+class Loop(nn.Module):
+    """Runs `body(state, slices) -> (state, outputs)` along the first axis of `inputs`, and stacks the outputs.
+
+    Each format supplies this loop in its own way. This method is both the definition and the TorchScript source.
+    """
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        steps: list[list[Tensor]] = []
+        for i in range(inputs[0].size(0)):
+            state, outputs = self.body(state, [x[i] for x in inputs])
+            steps.append(outputs)
+        return state, [torch.stack([step[j] for step in steps]) for j in range(len(steps[0]))]
+
+
+class Once(Loop):
+    """A loop that is known to run one time, so no format needs to see it."""
+
+    def forward(self, state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        state, outputs = self.body(state, [x.squeeze(0) for x in inputs])
+        return state, [y.unsqueeze(0) for y in outputs]
+
+
+class Constants(nn.Module):
+    """A module whose weights are computed in float64 at export and then rounded once."""
+
+    def constant(self, name: str, value: Tensor) -> None:
+        self.register_buffer(name, value.detach().to(torch.float32, copy=True).contiguous())
+
+
+class Affine(Constants):
+    """rows @ weight, plus a bias or an addend. Lower precisions replace these modules unless they are `exact`."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> None:
+        super().__init__()
+        self.exact, self.biased = exact, bias is not None
+        self.constant("weight", weight)  # (inputs, outputs)
+        if bias is not None:
+            self.constant("bias", bias)
+
+    def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
+        """x @ weight + bias + keep * addend. With `consume`, the addend's memory may be reused."""
+        if addend is None:
+            return torch.addmm(self.bias, x, self.weight) if self.biased else torch.matmul(x, self.weight)
+        y = addend.addmm_(x, self.weight, beta=keep) if consume else torch.addmm(addend, x, self.weight, beta=keep)
+        return y + self.bias if self.biased else y
+
+
+def replaced(module: nn.Module, substitute: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """A copy of the module tree, sharing its weights, with `substitute` applied from the leaves up."""
+    copies: dict[nn.Module, nn.Module] = {}
+
+    def visit(part: nn.Module) -> nn.Module:
+        if part not in copies:
+            twin = copy.copy(part)
+            twin._modules = {name: None if child is None else visit(child) for name, child in part._modules.items()}
+            copies[part] = substitute(twin)
+        return copies[part]
+
+    return visit(module)
