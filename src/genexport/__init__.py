@@ -1,0 +1,34 @@
+"""Export generative PyTorch models with their samplers, prove each artifact against the eager model, and run it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from genexport.errors import GenexportError, InputError, UnavailableError, ValidationError
+from genexport.version import __version__
+
+if TYPE_CHECKING:
+    from genexport.exporting import export
+    from genexport.loading import load
+    from genexport.validating import validate
+
+__all__ = [
+    "GenexportError",
+    "InputError",
+    "UnavailableError",
+    "ValidationError",
+    "__version__",
+    "export",
+    "load",
+    "validate",
+]
+
+# Each is imported on first use: a server that only loads needs no torch.
+_HOMES = {"export": "exporting", "load": "loading", "validate": "validating"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return import_module("genexport.reference")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'genexport' has no attribute {name!r}")
+    return getattr(import_module(f"genexport.{_HOMES[name]}"), name)

@@ -1,0 +1,5 @@
+"""python -m genexport"""
+
+from genexport.cli import main
+
+main()

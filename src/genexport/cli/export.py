@@ -1,0 +1,73 @@
+"""The commands that read checkpoints."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from genexport.cli.output import activity, say, show_report
+from genexport.errors import InputError
+
+if TYPE_CHECKING:
+    from genexport.reference.loading import Source
+
+Config = Annotated[Path | None, Option(help="A JSON, JSON5 or YAML config. [default: in or beside the checkpoint]")]
+Preset = Annotated[str | None, Option(help="The config of a published model.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override one key of the config.")]
+Head = Annotated[str | None, Option(help="Which head of a FractalGen checkpoint: part of its name, such as guiding.")]
+
+
+def _source(
+    checkpoint: str, config: Path | None, preset: str | None, settings: list[str] | None, head: str | None
+) -> "Source":
+    from genexport.reference.loading import Source
+
+    if malformed := [setting for setting in settings or () if "=" not in setting]:
+        raise InputError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
+    pairs = (setting.partition("=") for setting in settings or ())
+    return Source(checkpoint, config, preset, {key.strip(): value.strip() for key, _, value in pairs}, head)
+
+
+def export(
+    context: Context,
+    model: Annotated[str, Argument(help="wavenet, pixelloss, timm, or package.module:recipe.")],
+    checkpoint: Annotated[str, Argument(help="A file, a folder that holds one, or a timm model's name.")],
+    out: Annotated[Path | None, Option("-o", "--out", help="The bundle. [default: artifacts/MODEL-STEM]")] = None,
+    config: Config = None,
+    preset: Preset = None,
+    settings: Settings = None,
+    head: Head = None,
+    precision: Annotated[str, Option(help="fp32, fp16 or int8.")] = "fp32",
+    force: Annotated[bool, Option("--force", help="Replace a bundle of other weights or another config.")] = False,
+    library: Annotated[
+        str | None, Option(help="For tensorrt: tensorrt or rtx. [default: the first that works]")
+    ] = None,
+    max_batch: Annotated[int, Option(help="For tensorrt: the most that one run takes. More is split.")] = 64,
+) -> None:
+    from genexport.exporting import Export, Target, default_folder
+
+    target = Target(str(context.info_name), precision, library, max_batch)
+    if library and target.format != "tensorrt":
+        raise InputError("--library applies to tensorrt only.")
+    target.writer()  # refuses a bad target before the checkpoint is read
+    with activity() as progress:
+        job = Export(model, _source(checkpoint, config, preset, settings, head), say, progress)
+        report = job.add(target, out or default_folder(model, checkpoint), force)
+    show_report(report)
+
+
+def inspect(
+    path: Annotated[Path, Argument(metavar="CHECKPOINT|BUNDLE")],
+    config: Config = None,
+    preset: Preset = None,
+    settings: Settings = None,
+    head: Head = None,
+) -> None:
+    """Show what a checkpoint or a bundle holds."""
+    from genexport import inspection
+
+    if inspection.is_bundle(path):
+        lines, whole = inspection.of_bundle(path)
+        say("\n".join(lines))
+        raise Exit(0 if whole else InputError.exit_status)
+    say("\n".join(inspection.of_checkpoint(_source(str(path), config, preset, settings, head))))

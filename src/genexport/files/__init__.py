@@ -1,0 +1,1 @@
+"""Each model's inputs and outputs as files on disk."""

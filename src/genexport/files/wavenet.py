@@ -1,0 +1,111 @@
+"""Mel files to WAV files."""
+
+import wave
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from genexport.atomic import replacing
+from genexport.errors import InputError, first_line
+from genexport.files.common import ARRAY_SUFFIXES, Progress, RunOptions, destinations, read_array
+from genexport.files.mels import read_mel, require_usual_range
+from genexport.runtime.arrays import Arrays
+from genexport.runtime.wavenet.driver import WaveNetDriver, checked_speaker
+
+if TYPE_CHECKING:
+    from genexport.validation.suite import Sample
+
+FILES_AT_ONCE = 128
+MAX_WAV_SAMPLES = 2**31 - 64  # its sizes have 32 bits
+
+
+@contextmanager
+def wav_writer(path: Path, rate: int) -> Iterator[Callable[[np.ndarray], None]]:
+    """16-bit mono, written as it comes."""
+    with replacing(path) as temporary, temporary.open("wb") as file, wave.open(file, "wb") as wav:
+        wav.setparams((1, 2, rate, 0, "NONE", ""))
+        yield lambda audio: wav.writeframesraw((audio * 32768).round().clip(-32768, 32767).astype(np.int16).tobytes())
+
+
+def run(
+    model: WaveNetDriver, inputs: Sequence[Path], output: Path | None, options: RunOptions, progress: Progress
+) -> Iterator[str]:
+    options.allow_only("seed", "speaker", "sample_rate", "layout", "any_range", "parallel")
+    rate, plan = options.sample_rate or model.sample_rate, destinations(inputs, output, (".wav",))
+    if rate is None:
+        raise InputError("The bundle does not know its sample rate.\nGive it with --sample-rate N.")
+    checked_speaker(model.config, options.speaker)
+
+    def read(path: Path) -> np.ndarray:
+        return read_mel(path, model.config, options.layout)
+
+    lengths = {}
+    for path in plan:  # every file is checked before any is generated
+        mel = read(path)
+        if not options.any_range:
+            require_usual_range(mel, path, model.config["family"])
+        lengths[path] = mel.shape[1] * model.hop_size
+        if lengths[path] > MAX_WAV_SAMPLES:
+            raise InputError(f"{path} would give {lengths[path]:,} samples; a WAV file holds {MAX_WAV_SAMPLES:,}.")
+    advance, ordered = progress(sum(lengths.values())), sorted(plan, key=lambda path: -lengths[path])
+
+    def written(path: Path) -> str:
+        return f"Wrote {plan[path]} ({lengths[path] / rate:.2f} s at {rate:,} Hz)"
+
+    for path in ordered if options.parallel else ():
+        with wav_writer(plan[path], rate) as write:
+            for audio in model.parallel_pieces(read(path), options.seed, options.speaker, advance):
+                write(audio)
+        yield written(path)
+    for first in () if options.parallel else range(0, len(ordered), FILES_AT_ONCE):
+        group = ordered[first : first + FILES_AT_ONCE]
+        with ExitStack() as unfinished:
+            files = [unfinished.enter_context(ExitStack()) for _ in group]
+            writers = [
+                file.enter_context(wav_writer(plan[path], rate)) for file, path in zip(files, group, strict=True)
+            ]
+            left = [lengths[path] for path in group]
+            for i, piece in model.pieces([read(path) for path in group], options.seed, None, options.speaker):
+                writers[i](piece.audio)
+                advance(len(piece.audio))
+                left[i] -= len(piece.audio)
+                if not left[i]:
+                    files[i].close()
+                    yield written(group[i])
+
+
+def read_samples(
+    config: Mapping[str, Any], inputs: Sequence[Path], targets: Sequence[Path], speaker: int | None, layout: str | None
+) -> list["Sample"]:
+    from genexport.validation.suite import Sample
+
+    checked_speaker(config, speaker)
+    samples, hop = [], int(np.prod(config["upsample_scales"]))
+    for i, path in enumerate(inputs):
+        mel, audio = read_mel(path, config, layout), _read_recording(targets[i], config) if targets else None
+        # Tools differ by a few frames in how they pad.
+        if audio is not None and (abs(len(audio) / hop - mel.shape[1]) > 8 or len(audio) < hop):
+            raise InputError(f"{targets[i]} has {len(audio):,} samples, but {path} covers {mel.shape[1] * hop:,}.")
+        samples.append(Sample(path.name, mel, audio, speaker))
+    return samples
+
+
+def _read_recording(path: Path, config: Mapping[str, Any]) -> np.ndarray:
+    import soundfile
+
+    if path.suffix.lower() in ARRAY_SUFFIXES:
+        audio, rate = read_array(path, ("audio", "wav")).squeeze(), config["sample_rate"]
+    else:
+        try:
+            audio, rate = soundfile.read(path, dtype="float32")
+        except soundfile.SoundFileError as error:
+            raise InputError(f"{path} cannot be read as audio: {first_line(error)}") from error
+    if config["sample_rate"] not in (None, rate):
+        raise InputError(f"{path} is at {rate:,} Hz, but the model is at {config['sample_rate']:,} Hz.")
+    checked: np.ndarray = Arrays(None, "cpu").floats(audio, str(path))
+    if checked.ndim != 1 or np.abs(checked).max(initial=0) > 1.001:
+        raise InputError(f"{path} must be one channel of audio between -1 and 1.")
+    return checked

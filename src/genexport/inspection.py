@@ -1,0 +1,60 @@
+"""Describes checkpoints and bundles."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from genexport.errors import InputError
+from genexport.registry import MODELS, resolve
+from genexport.runtime.bundle import MANIFEST, Bundle
+from genexport.runtime.signature import Port
+
+if TYPE_CHECKING:
+    from genexport.reference.loading import Source
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / MANIFEST).exists()
+
+
+def _listing(values: Mapping[str, Any]) -> list[str]:
+    return [f"  {key}: {value}" for key, value in values.items()]
+
+
+def _ports(ports: tuple[Port, ...]) -> str:
+    return ", ".join(f"{port.name}({', '.join(map(str, port.shape))})" for port in ports)
+
+
+def of_bundle(folder: Path) -> tuple[list[str], bool]:
+    """Its description, and whether its files are whole."""
+    bundle = Bundle(folder)
+    manifest, faults = bundle.manifest, bundle.faults()
+    lines = [f"{folder}: a {manifest.model} bundle", "Config:", *_listing(manifest.config)]
+    for artifact in manifest.artifacts:
+        record = artifact.validation
+        device = f" on {record['device']}" if record.get("device") else ""
+        lines.append(f"{artifact.label}: {record.get('status', 'not validated')}{device}")
+        lines.append("  written by " + ", ".join(f"{name} {version}" for name, version in artifact.versions.items()))
+        lines += _listing({key: value for key, value in artifact.details.items() if isinstance(value, str)})
+        for graph in artifact.graphs.values():
+            size = "" if graph.file in faults else f" ({bundle.path(graph.file).stat().st_size / 1e6:.1f} MB)"
+            lines.append(f"  {graph.file}{size}: {_ports(graph.signature.inputs)} -> {_ports(graph.signature.outputs)}")
+    return lines + [f"{name} {fault}" for name, fault in faults.items()], not faults
+
+
+def of_checkpoint(source: "Source") -> list[str]:
+    from genexport.reference.loading import LANDMARKS, UndecidedError, listed, open_checkpoint
+
+    checkpoint = open_checkpoint(source)
+    count = sum(tensor.numel() for tensor in checkpoint.tensors.values())
+    lines = [f"{checkpoint.name}: {len(checkpoint.tensors):,} tensors, {count:,} numbers"]
+    for landmark, model in LANDMARKS.items():
+        if model in MODELS and any(landmark in key for key in checkpoint.tensors):
+            try:
+                loaded = resolve(MODELS[model].loader)().load(source)
+            except UndecidedError as error:
+                return [*lines, f"Model: {model}", "From the weights:", *_listing(error.sizes), str(error)]
+            return [*lines, f"Model: {model}", f"Config, from {loaded.origin}:", *_listing(loaded.config)]
+        if any(landmark in key for key in checkpoint.tensors):
+            raise InputError(f"{checkpoint.name} holds {model}.")
+    return [*lines, f"No built-in model matches it; a recipe can export it. Its tensors: {listed(checkpoint.tensors)}"]

@@ -1,0 +1,55 @@
+"""Callers' arrays, checked once on the way in and returned as the kind that came."""
+
+import sys
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from genexport.errors import InputError, first_line
+
+Array: TypeAlias = Any  # a NumPy array or a torch tensor
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def namespace(x: Array) -> ModuleType:
+    return sys.modules["torch"] if is_tensor(x) else np
+
+
+class Arrays:
+    """Where one call's work is done: in torch if CUDA tensors meet a CUDA session, and otherwise in NumPy."""
+
+    def __init__(self, example: object, session_device: str) -> None:
+        self.caller_device = getattr(example, "device", None) if is_tensor(example) else None
+        stays = session_device == "cuda" and str(self.caller_device).startswith("cuda")
+        self.xp, self.device = (namespace(example), self.caller_device) if stays else (np, "cpu")
+
+    def floats(self, x: Array, name: str) -> Array:
+        """A finite float32 array."""
+        if is_tensor(x):
+            x = x.detach().float().to(self.device)
+        try:
+            if self.xp is np or not is_tensor(x):
+                with np.errstate(over="ignore"):
+                    x = self.move(np.asarray(x).astype(np.float32, casting="same_kind", copy=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} is not an array of real numbers: {first_line(error)}") from error
+        if not self.xp.isfinite(x).all():
+            raise InputError(f"{name} holds NaN or infinity.")
+        return x
+
+    def move(self, x: np.ndarray) -> Array:
+        return x if self.xp is np else self.xp.tensor(np.ascontiguousarray(x), device=self.device)
+
+    def zeros(self, *shape: int) -> Array:
+        return self.xp.zeros(shape, dtype=self.xp.float32, device=self.device)
+
+    def join(self, parts: list[Array], axis: int = 0) -> Array:
+        return parts[0] if len(parts) == 1 else self.xp.concatenate(parts, axis=axis)
+
+    def returned(self, y: Array) -> Array:
+        return y if self.caller_device is None else sys.modules["torch"].as_tensor(y, device=self.caller_device)

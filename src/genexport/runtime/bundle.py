@@ -1,0 +1,145 @@
+"""A bundle on disk: its manifest, and its files checked against their hashes."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from genexport.errors import InputError, first_line
+from genexport.runtime.signature import Signature
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+PRECISIONS = ("fp32", "fp16", "int8")  # most exact first
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    file: str
+    signature: Signature
+    source: str | None = None  # the ONNX file that an engine was built from
+
+
+@dataclass
+class Artifact:
+    """The graphs of a model in one format and precision."""
+
+    format: str
+    precision: str
+    graphs: dict[str, GraphFile]
+    versions: dict[str, str]  # of the libraries that wrote it
+    details: dict[str, Any] = field(default_factory=dict)  # particular to the format
+    validation: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.format} {self.precision}"
+
+    @property
+    def files(self) -> list[str]:
+        return [name for graph in self.graphs.values() for name in (graph.file, graph.source) if name]
+
+
+@dataclass
+class Manifest:
+    model: str
+    config: dict[str, Any]
+    weights: str
+    files: dict[str, str]  # name -> SHA-256
+    artifacts: list[Artifact]
+    # Set only while an export is replacing files: `pending` is a subfolder that holds their new versions,
+    # and `retired` lists the files that it is about to remove.
+    pending: str | None = None
+    retired: list[str] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        data = {key: value for key, value in asdict(self).items() if value or key not in ("pending", "retired")}
+        return json.dumps({"format_version": FORMAT_VERSION, **data}, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Manifest":
+        artifacts = []
+        for entry in data["artifacts"]:
+            graphs = {
+                name: GraphFile(graph["file"], Signature.from_json(graph["signature"]), graph["source"])
+                for name, graph in entry["graphs"].items()
+            }
+            records = (dict(entry[key]) for key in ("versions", "details", "validation"))
+            artifacts.append(Artifact(str(entry["format"]), str(entry["precision"]), graphs, *records))
+        model, config, files = str(data["model"]), dict(data["config"]), dict(data["files"])
+        return cls(model, config, data["weights"], files, artifacts, data.get("pending"), data.get("retired", []))
+
+
+class Bundle:
+    """A folder that holds a manifest. Opening it reads no other file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, path = folder, folder / MANIFEST
+        if not path.is_file():
+            cause = f"it has no {MANIFEST}" if folder.is_dir() else "it is not a folder"
+            raise InputError(f"{folder} is not a bundle: {cause}.\nMake one with: genexport onnx MODEL CHECKPOINT")
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {data['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}.\nUpgrade genexport."
+                )
+            self.manifest = manifest = Manifest.from_json(data)
+            used = [manifest.weights, *(name for artifact in manifest.artifacts for name in artifact.files)]
+            for name in [*used, *manifest.files, *manifest.retired, *filter(None, [manifest.pending])]:
+                if PurePosixPath(name).name != name or name in ("", "..") or set(name) & set("\\:"):
+                    raise InputError(f"{path} names {name!r}, a path that leaves the bundle's folder.")
+            if unhashed := [name for name in used if name not in manifest.files]:
+                raise InputError(f"{path} has no hash for {unhashed[0]}.\nExport the model again.")
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise InputError(f"{path} is not a genexport manifest ({cause}).\nExport the model again.") from error
+
+    def path(self, name: str) -> Path:
+        if self.manifest.pending and (newer := self.folder / self.manifest.pending / name).exists():
+            return newer
+        return self.folder / name
+
+    def faults(self) -> dict[str, str]:
+        """What is wrong with each file that is not as it was written."""
+        faults = {}
+        for name, digest in self.manifest.files.items():
+            if not self.path(name).is_file():
+                faults[name] = "is missing"
+            elif sha256(self.path(name)) != digest:
+                faults[name] = "has changed since it was exported (its SHA-256 differs)"
+        return faults
+
+    def require_whole(self) -> None:
+        for name, fault in self.faults().items():
+            raise InputError(f"{self.folder / name} {fault}.\nCopy the bundle again, or export it again.")
+
+    def read(self, name: str) -> bytes:
+        content = self.path(name).read_bytes()
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[name]:
+            raise InputError(f"{self.folder / name} changed while the bundle was being opened.\nTry again.")
+        return content
+
+    def select(self, format: str | None, precision: str | None) -> list[Artifact]:
+        artifacts = self.manifest.artifacts
+        chosen = [a for a in artifacts if format in (None, a.format) and precision in (None, a.precision)]
+        if not chosen:
+            wanted, present = " ".join(filter(None, [format, precision])), ", ".join(a.label for a in artifacts)
+            raise InputError(f"{self.folder} holds no {wanted} artifact; it holds: {present or 'none'}.")
+        return chosen
+
+
+def find_bundles(folder: Path) -> list[Path]:
+    """The folder itself if it is a bundle, or else every bundle below it."""
+    if (folder / MANIFEST).exists():
+        return [folder]
+    return sorted(path.parent for path in folder.rglob(MANIFEST))

@@ -1,0 +1,74 @@
+"""What the drivers of all models share: one artifact's sessions, and the cores to run them on."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar, TypeVar
+
+from genexport.errors import GenexportError, InputError, first_line
+from genexport.runtime.arrays import Arrays
+from genexport.runtime.bundle import Artifact, Bundle
+from genexport.runtime.sessions.base import Session
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Driver:
+    """A loaded model. It keeps nothing between calls, so threads and streams can share it."""
+
+    main_graph: ClassVar[str]
+
+    def __init__(
+        self, bundle: Bundle, artifact: Artifact, kind: type[Session], device: str, threads: int | None = None
+    ) -> None:
+        self.config, self.artifact, self.device = bundle.manifest.config, artifact, device
+        self.model, self.format, self.precision = bundle.manifest.model, artifact.format, artifact.precision
+        self.signatures = {name: graph.signature for name, graph in artifact.graphs.items()}
+        self.threads = threads or usable_cores()
+        # How many pieces of a batch run side by side.
+        self.workers = self.threads if device == "cpu" and kind.sets_threads else 1
+        # Read now, so that the folder may change or go; opened at first use.
+        self._contents = {name: bundle.read(graph.file) for name, graph in artifact.graphs.items()}
+        self._kind, self._lock = kind, threading.Lock()
+        self._sessions: dict[tuple[str, int], Session] = {}
+        self._pool: tuple[int, ThreadPoolExecutor] | None = None
+
+    def warm_up(self) -> None:
+        """Open the main graph, so that a device that cannot run it is found out at once."""
+        self.session(self.main_graph, one_core=not self.is_large(self.main_graph))
+
+    def is_large(self, graph: str) -> bool:
+        """Whether the weights outgrow the cache, so that even one row is worth several cores."""
+        return len(self._contents[graph]) > 20 * 2**20
+
+    def session(self, graph: str, one_core: bool = False) -> Session:
+        key = graph, 1 if one_core and self.workers > 1 else self.threads
+        with self._lock:
+            if key not in self._sessions:
+                content, signature = self._contents[graph], self.signatures[graph]
+                try:
+                    self._sessions[key] = self._kind(content, signature, self.device, key[1], self.artifact.details)
+                except GenexportError:
+                    raise
+                except Exception as error:  # each engine has exception types of its own
+                    file = self.artifact.graphs[graph].file
+                    raise InputError(f"{file} cannot be opened: {first_line(error)}\nExport it again.") from error
+            return self._sessions[key]
+
+    def arrays(self, example: object) -> Arrays:
+        return Arrays(example, self.device)
+
+    def spread(self, work: Callable[[Item], Result], pieces: Sequence[Item]) -> Iterable[Result]:
+        """Do the work on each piece, one piece to a core."""
+        if self.workers == 1 or len(pieces) == 1:
+            return [work(piece) for piece in pieces]
+        with self._lock:
+            if self._pool is None or self._pool[0] != os.getpid():  # a forked child has none of the threads
+                self._pool = os.getpid(), ThreadPoolExecutor(self.workers, "genexport")
+        return list(self._pool[1].map(work, pieces))

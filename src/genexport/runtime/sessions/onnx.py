@@ -1,0 +1,96 @@
+"""ONNX Runtime, on the CPU or on CUDA."""
+
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from genexport.errors import UnavailableError, first_line
+from genexport.runtime.arrays import Array, is_tensor
+from genexport.runtime.sessions.base import Named, Session, has_gpu, run_in_steps
+from genexport.runtime.signature import Signature
+
+CUDA = "CUDAExecutionProvider"
+
+
+class OnnxSession(Session):
+    sets_threads = True
+
+    def __init__(self, content: bytes, signature: Signature, device: str, threads: int, details: Mapping[str, Any]):
+        import onnxruntime
+
+        self.signature, self.device = signature, device
+        self.names = [port.name for port in signature.outputs]
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # errors reach the caller as exceptions
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores alone
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device == "cuda":
+            onnxruntime.preload_dlls()
+            providers.insert(0, (CUDA, {"use_tf32": "0"}))
+        try:
+            self.session = onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
+        except RuntimeError as error:
+            if device != "cuda":
+                raise
+            raise UnavailableError(f"ONNX Runtime cannot start CUDA: {first_line(error)}") from error
+        # Where CUDA's libraries are missing, ONNX Runtime only logs a line and runs on the CPU.
+        if device == "cuda" and CUDA not in self.session.get_providers():
+            raise UnavailableError("ONNX Runtime could not load CUDA or cuDNN. Install the versions that it needs.")
+
+    @classmethod
+    def obstacle(cls, device: str, details: Mapping[str, Any]) -> str | None:
+        if find_spec("onnxruntime") is None:
+            return "ONNX Runtime is not installed (pip install onnxruntime)"
+        if device == "cuda":
+            if not has_gpu():
+                return "there is no CUDA device"
+            import onnxruntime
+
+            if CUDA not in onnxruntime.get_available_providers():
+                return "this ONNX Runtime has no CUDA support (replace it with onnxruntime-gpu)"
+        return None
+
+    def run(self, inputs: Named) -> dict[str, Array]:
+        call = self.run_bound if self.device == "cuda" else self._run_on_host
+        if self.signature.host_loop:
+            return dict(run_in_steps(call, self.signature, inputs, self.signature.stride))
+        return call(inputs)
+
+    def _run_on_host(self, inputs: Named) -> dict[str, Array]:
+        return dict(zip(self.names, self.session.run(self.names, inputs), strict=True))
+
+    def run_bound(self, inputs: Named) -> dict[str, Array]:
+        """With I/O binding: tensors are read where they are, and state never leaves the device."""
+        binding = self.session.io_binding()
+        tensors = {name: x.contiguous() for name, x in inputs.items() if is_tensor(x)}
+        held = [np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x for x in inputs.values()]
+        for name, x in zip(inputs, held, strict=True):
+            if name in tensors:
+                x, dtype = tensors[name], np.dtype(self.signature.input(name).dtype).type
+                binding.bind_input(name, x.device.type, x.device.index or 0, dtype, tuple(x.shape), x.data_ptr())
+            elif isinstance(x, np.ndarray):
+                binding.bind_cpu_input(name, x)
+            else:
+                binding.bind_ortvalue_input(name, x.value)
+        resident = set(self.names if tensors else self.signature.state.values())
+        for name in self.names:
+            binding.bind_output(name, self.device if name in resident else "cpu")
+        if tensors and self.device == "cuda":
+            sys.modules["torch"].cuda.current_stream().synchronize()  # ONNX Runtime has a stream of its own
+        self.session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        values = zip(self.names, binding.get_outputs(), strict=True)
+        if tensors:
+            return {name: sys.modules["torch"].from_dlpack(value) for name, value in values}
+        return {name: Resident(value) if name in resident else value.numpy() for name, value in values}
+
+
+class Resident:
+    """State that ONNX Runtime keeps on the device."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.shape = value, tuple(value.shape())

@@ -1,0 +1,189 @@
+"""Runs a TensorRT engine without torch: buffers allocated once, one stream, CUDA graph replay."""
+
+import math
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from genexport.errors import GenexportError, InputError, UnavailableError
+from genexport.runtime.arrays import Array, is_tensor
+from genexport.runtime.sessions.base import REPLAY_SAMPLES, Named, Session, has_gpu
+from genexport.runtime.sessions.cuda import CapturedGraph, Cuda, DeviceArray
+from genexport.runtime.sessions.tensorrt_library import LIBRARIES
+from genexport.runtime.signature import BATCH, SAMPLES, Port, Signature
+
+
+def _address(x: Array) -> int:
+    return int(x.data_ptr() if is_tensor(x) else x.ctypes.data if isinstance(x, np.ndarray) else x.address)
+
+
+class EngineRunner:
+    """Moves arrays through an execution context, in pieces that fit its profile."""
+
+    def __init__(self, cuda: Cuda, context: Any, signature: Signature) -> None:
+        self.cuda, self.context, self.signature = cuda, context, signature
+        self.stream, self.lock = cuda.new_stream(self), threading.Lock()
+        self.sizes: dict[str, int] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.graphs: dict[int, CapturedGraph | None] = {}  # by the number of steps, for the present sizes
+        self._resize({axis: signature.file_range(axis).most for axis in signature.ranges})
+        ports = signature.inputs + signature.outputs
+        self.buffers = {port.name: DeviceArray(cuda, self.shapes[port.name], port.dtype) for port in ports}
+        for name, buffer in self.buffers.items():
+            self._require(context.set_tensor_address(name, buffer.address), f"take the address of {name}")
+        # A looped engine takes one step. Its inputs and outputs for many steps wait here, so one replay covers them.
+        self.most_steps = max(REPLAY_SAMPLES // signature.stride, 1)
+        self.queues = {
+            port.name: DeviceArray(cuda, (self.most_steps, *self.shapes[port.name]), port.dtype)
+            for port in ports
+            if signature.host_loop and port.shape[0] == SAMPLES
+        }
+
+    def run(self, inputs: Named) -> dict[str, Array]:
+        signature, sizes = self.signature, self.signature.sizes(inputs)
+        inputs = {
+            name: x.contiguous() if is_tensor(x) else np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x
+            for name, x in inputs.items()
+        }
+        tensor = next((x for x in inputs.values() if is_tensor(x)), None)
+        if tensor is not None:
+            sys.modules["torch"].cuda.current_stream().synchronize()  # it may still be writing the inputs
+        batch, outputs = sizes.get(BATCH, 1), dict[str, Array]()
+        most = signature.ranges[BATCH].most if BATCH in sizes else 1
+        with self.lock:
+            for first in range(0, batch, most):
+                rows = range(first, min(first + most, batch))
+                piece = {BATCH: len(rows)} | ({SAMPLES: signature.stride} if signature.host_loop else {})
+                self._resize({axis: piece.get(axis, size) for axis, size in sizes.items()})
+                outputs = outputs or {
+                    port.name: self._output(port, sizes, inputs, tensor) for port in signature.outputs
+                }
+                self._run_rows(inputs, outputs, rows, sizes[SAMPLES] // signature.stride if signature.host_loop else 1)
+                self.cuda.call("cudaStreamSynchronize", self.stream)
+        return outputs
+
+    def _run_rows(self, inputs: Named, outputs: Named, rows: range, steps: int) -> None:
+        signature, step = self.signature, 0
+        while step < steps:
+            count = self.most_steps if step + self.most_steps <= steps else 1
+            for port in signature.inputs:
+                if port.name in self.queues or not step:
+                    self._transfer(port, inputs[port.name], rows, step, count, inward=True)
+            self._launch(count)
+            for port in signature.outputs:
+                if port.name in self.queues or step + count == steps:
+                    self._transfer(port, outputs[port.name], rows, step, count, inward=False)
+            step += count
+
+    def _launch(self, steps: int) -> None:
+        """TensorRT must run once with new shapes before they can be captured."""
+        capturable = getattr(self.context, "is_stream_capturable", lambda stream: True)  # only TensorRT-RTX asks
+        if steps not in self.graphs or not (self.graphs[steps] or capturable(self.stream)):
+            self.graphs[steps] = None
+            self._enqueue(steps)
+        else:
+            graph = self.graphs[steps] or CapturedGraph(self.cuda, self.stream, lambda: self._enqueue(steps))
+            self.graphs[steps] = graph
+            graph.launch()
+
+    def _enqueue(self, steps: int) -> None:
+        signature, copy, buffers = self.signature, self.cuda.copy, self.buffers
+        for step in range(steps):
+            for port in signature.inputs:
+                if queue := self.queues.get(port.name):
+                    size = self._bytes(port)
+                    copy(self.stream, buffers[port.name].address, queue.address + step * size, size)
+            self._require(self.context.execute_async_v3(self.stream), "run")
+            for port in signature.outputs:
+                if queue := self.queues.get(port.name):
+                    size = self._bytes(port)
+                    copy(self.stream, queue.address + step * size, buffers[port.name].address, size)
+            for name, source in signature.state.items() if signature.host_loop else ():
+                copy(self.stream, buffers[name].address, buffers[source].address, self._bytes(signature.input(name)))
+
+    def _transfer(self, port: Port, array: Array, rows: range, step: int, steps: int, inward: bool) -> None:
+        """Copy some rows and steps of a caller's array to or from our buffer."""
+        shape, queued = self.shapes[port.name], port.name in self.queues
+        ours = (self.queues if queued else self.buffers)[port.name].address
+        if BATCH in port.shape:
+            axis = port.shape.index(BATCH)
+            row = math.prod(shape[axis + 1 :]) * np.dtype(port.dtype).itemsize
+            runs, width, pitch = math.prod(shape[:axis]), row * len(rows), row * array.shape[axis]
+            theirs = _address(array) + row * rows.start + (step * runs * pitch if queued else 0)
+        else:
+            runs, width, pitch, theirs = 1, self._bytes(port), self._bytes(port), _address(array)
+        sides = ((ours, width), (theirs, pitch))
+        self.cuda.copy_rows(self.stream, *(sides if inward else sides[::-1]), width, runs * (steps if queued else 1))
+
+    def _output(self, port: Port, sizes: Mapping[str, int], inputs: Named, tensor: Array) -> Array:
+        shape = tuple(sizes.get(str(axis), size) for axis, size in zip(port.shape, self.shapes[port.name], strict=True))
+        if tensor is not None:
+            return tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], port.dtype))
+        for name, source in self.signature.state.items():
+            if source == port.name:  # each utterance keeps one allocation, updated in place
+                return (
+                    inputs[name] if isinstance(inputs[name], DeviceArray) else DeviceArray(self.cuda, shape, port.dtype)
+                )
+        return np.empty(shape, port.dtype)
+
+    def _resize(self, sizes: dict[str, int]) -> None:
+        if sizes == self.sizes and self.shapes:
+            return
+        for axis, size in sizes.items():
+            least, _, most = self.signature.file_range(axis)
+            if not least <= size <= most:
+                raise InputError(f"This engine takes {axis} from {least} to {most}, not {size}.")
+        # A captured graph is only valid for as long as the context's shapes stay.
+        self.sizes, self.graphs = {}, {}
+        shapes = {port.name: port.sized(sizes) for port in self.signature.inputs}
+        for name, shape in shapes.items():
+            self._require(self.context.set_input_shape(name, shape), f"take the shape {shape} for {name}")
+        shapes |= {port.name: tuple(self.context.get_tensor_shape(port.name)) for port in self.signature.outputs}
+        self.sizes, self.shapes = sizes, shapes
+
+    def _bytes(self, port: Port) -> int:
+        return math.prod(self.shapes[port.name]) * np.dtype(port.dtype).itemsize
+
+    def _require(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            raise GenexportError(f"The engine failed to {action}.")
+
+
+def _rebuild(details: Mapping[str, Any]) -> str:
+    return f"rebuild it on this machine: genexport tensorrt MODEL CHECKPOINT -o BUNDLE --library {details['library']}"
+
+
+class TensorRTSession(Session):
+    def __init__(self, content: bytes, signature: Signature, device: str, threads: int, details: Mapping[str, Any]):
+        library, cuda = LIBRARIES[details["library"]], Cuda()
+        trt, logger = library.load(), library.logger()
+        logger.errors.clear()
+        self.runtime = trt.Runtime(logger)
+        self.engine, context = self.runtime.deserialize_cuda_engine(content), None
+        if self.engine is not None and library.times_kernels:
+            context = self.engine.create_execution_context()
+        elif self.engine is not None:
+            # By default TensorRT-RTX swaps kernels in the background, and a seed would not repeat.
+            self.config = self.engine.create_runtime_config()
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self.config.dynamic_shapes_kernel_specialization_strategy = eager
+            context = self.engine.create_execution_context(self.config)
+        if context is None:
+            raise UnavailableError(
+                f"the engine was built by {library.title} {details['library_version']} for {details['target_gpus']}, "
+                f"and {trt.__version__} on {cuda.describe_gpu()} cannot load it ({' '.join(logger.errors[:1])}); "
+                + _rebuild(details)
+            )
+        self.runner = EngineRunner(cuda, context, signature)
+
+    @classmethod
+    def obstacle(cls, device: str, details: Mapping[str, Any]) -> str | None:
+        if device != "cuda":
+            return "engines need a GPU"
+        return LIBRARIES[details["library"]].missing() if has_gpu() else "there is no CUDA device"
+
+    def run(self, inputs: Named) -> dict[str, Array]:
+        return self.runner.run(inputs)

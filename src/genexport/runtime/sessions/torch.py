@@ -1,0 +1,123 @@
+"""Sessions that PyTorch runs. On a GPU they replay CUDA graphs, since both models are bound by kernel launches."""
+
+import io
+import threading
+import warnings
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from genexport.runtime.arrays import Array, is_tensor
+from genexport.runtime.sessions.base import REPLAY_SAMPLES, Named, Session, has_gpu, run_in_steps
+from genexport.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+KEPT_SHAPES = 16
+_GPU = threading.RLock()  # replays share their buffers, and a capture must not overlap other work of ours
+
+Function = Callable[..., Sequence["Tensor"]]
+
+
+class Replay:
+    """A function captured as a CUDA graph for one set of shapes."""
+
+    def __init__(self, function: Function, inputs: list["Tensor"]) -> None:
+        import torch
+
+        self.inputs, self.graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+            self.outputs = function(*self.inputs)
+
+    def __call__(self, inputs: list["Tensor"]) -> list["Tensor"]:
+        for buffer, x in zip(self.inputs, inputs, strict=True):
+            buffer.copy_(x)
+        self.graph.replay()
+        return [y.clone() for y in self.outputs]
+
+
+class TorchSession(Session):
+    def __init__(self, content: bytes, signature: Signature, device: str, threads: int, details: Mapping[str, Any]):
+        self.signature, self.device = signature, device
+        self.function = self.open(content, device)
+        self.replays: OrderedDict[object, Replay | None] = OrderedDict()
+
+    @abstractmethod
+    def open(self, content: bytes, device: str) -> Function: ...
+
+    @classmethod
+    def obstacle(cls, device: str, details: Mapping[str, Any]) -> str | None:
+        if find_spec("torch") is None:
+            return "PyTorch is not installed (pip install torch)"
+        if device == "cuda":
+            if not has_gpu():
+                return "there is no CUDA device"
+            import torch
+
+            if not torch.cuda.is_available():
+                return "this PyTorch cannot use the GPU (install a CUDA build that suits the driver)"
+        return None
+
+    def run(self, inputs: Named) -> dict[str, Array]:
+        import torch
+
+        signature, state = self.signature, self.signature.state
+        wants_tensors = any(is_tensor(x) for name, x in inputs.items() if name not in state)
+        with torch.no_grad(), torch.autocast(self.device, enabled=False):
+            tensors = {
+                name: (x if is_tensor(x) else torch.from_numpy(np.require(x, requirements="CW"))).to(self.device)
+                for name, x in inputs.items()
+            }
+            if self.device == "cuda" and (signature.host_loop or signature.stride > 1):
+                steps = signature.stride if signature.host_loop else max(REPLAY_SAMPLES, signature.stride)
+                outputs = run_in_steps(self._call, signature, tensors, steps)
+            elif signature.host_loop:
+                outputs = run_in_steps(self._call, signature, tensors, signature.stride)
+            else:
+                outputs = self._call(tensors)
+        resident = state.values() if self.device == "cuda" else ()
+        return {name: y if wants_tensors or name in resident else y.cpu().numpy() for name, y in outputs.items()}
+
+    def _call(self, inputs: Named) -> dict[str, Array]:
+        ordered = [inputs[port.name] for port in self.signature.inputs]
+        outputs = self._replay(ordered) if self.device == "cuda" else self.function(*ordered)
+        return {port.name: y for port, y in zip(self.signature.outputs, outputs, strict=True)}
+
+    def _replay(self, inputs: list["Tensor"]) -> Sequence["Tensor"]:
+        """The first call with a set of shapes runs plainly, which warms it up; the second is captured."""
+        import torch
+
+        # Buffers are only safe to reuse in the order of one stream.
+        key = (torch.cuda.current_stream().cuda_stream, *(x.shape for x in inputs))
+        inputs = [x.contiguous() for x in inputs]
+        with _GPU, torch.inference_mode(False), torch.no_grad():
+            if key not in self.replays:
+                self.replays[key] = None
+                if len(self.replays) > KEPT_SHAPES:
+                    self.replays.popitem(last=False)
+                return self.function(*inputs)
+            replay = self.replays[key] = self.replays[key] or Replay(self.function, inputs)
+            self.replays.move_to_end(key)
+            return replay(inputs)
+
+
+class TorchScriptSession(TorchSession):
+    def open(self, content: bytes, device: str) -> Function:
+        import torch
+
+        with warnings.catch_warnings(action="ignore"):  # deprecated in torch 2.14, and working
+            # Not map_location, which would move the constants of size arithmetic too, and so prevent capture.
+            module = torch.jit.load(io.BytesIO(content)).to(device)
+
+        def function(*inputs: "Tensor") -> Sequence["Tensor"]:
+            # The optimiser takes many seconds over an unrolled block, and changes the rounding between calls.
+            with torch.jit.optimized_execution(False):
+                outputs: Sequence[Tensor] = module(*inputs)
+                return outputs
+
+        return function

@@ -1,0 +1,240 @@
+"""A loaded WaveNet."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from genexport.errors import InputError
+from genexport.runtime.arrays import Array, Arrays, is_tensor
+from genexport.runtime.driver import Driver
+from genexport.runtime.noise import generator, require_noise, require_uniform
+from genexport.runtime.wavenet import segments
+from genexport.runtime.wavenet.feed import Conditioner, NoiseSource
+from genexport.runtime.wavenet.forward import teacher_forced
+from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry
+from genexport.runtime.wavenet.rollout import Batch, Rollout, Utterance
+
+MAX_UTTERANCES = 65_536
+ROWS_PER_WORKER = 32
+ROWS_PER_GPU = 256
+SEGMENTS_PER_WORKER = 16
+ROUND_SAMPLES = 2**20  # how much of an utterance `parallel` holds at once
+
+Progress = Callable[[int], object]
+
+
+class WaveNetDriver(Driver):
+    main_graph = "generate"
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry(self.config["family"], self.config["cin_pad"], tuple(self.config["upsample_scales"]))
+
+    @property
+    def sample_rate(self) -> int | None:
+        rate: int | None = self.config["sample_rate"]
+        return rate
+
+    @property
+    def hop_size(self) -> int:
+        return self.geometry.hop
+
+    def forward(self, x: Array, mel: Array, softmax: bool = False, speaker: Any = None) -> Array:
+        """x (batch, channels, frames * hop), mel (batch, bands, frames + 2 * pad) -> (batch, out, frames * hop)."""
+        arrays = self.arrays(x)
+        x, mel = arrays.floats(x, "x"), arrays.floats(mel, "The mel")
+        channels, bands = self.signatures["forward"].input("x").shape[2], self.config["cin_channels"]
+        frames = mel.shape[2] - 2 * self.geometry.pad if mel.ndim == 3 else 0
+        if frames < 1 or mel.shape[1] != bands or not len(mel):
+            expected = f"(batch, {bands} bands, frames + {2 * self.geometry.pad})"
+            raise InputError(f"The mel has shape {tuple(mel.shape)}; expected {expected}, with at least one frame.")
+        if tuple(x.shape) != (expected_x := (len(mel), channels, frames * self.hop_size)):
+            raise InputError(f"x has shape {tuple(x.shape)}; for this mel it must be {expected_x}.")
+        speakers = _one_each(speaker, len(mel), "speaker")
+        logits = teacher_forced(self, arrays, x, lambda i: self._conditioner(arrays, speakers[i]).whole(mel[i], True))
+        if softmax:
+            logits = arrays.xp.exp(logits - arrays.xp.amax(logits, axis=1, keepdims=True))
+            logits /= logits.sum(axis=1, keepdims=True)
+        return arrays.returned(logits)
+
+    __call__ = forward
+
+    def generate(
+        self, mel: Array, seed: int | None = None, noise: Array = None, speaker: Any = None, parallel: bool = False
+    ) -> Array:
+        """(bands, frames) -> (frames * hop,). `parallel` is much faster on a long mel, and makes other draws."""
+        if not parallel:
+            return self.generate_batch([mel], [seed], [noise], speaker)[0]
+        if noise is not None:
+            raise InputError("parallel generation draws its own noise: give a seed instead.")
+        arrays = self.arrays(mel)
+        return arrays.returned(arrays.join(list(self.parallel_pieces(mel, seed, speaker))))
+
+    def generate_batch(
+        self, mels: Sequence[Array], seed: Any = None, noise: Sequence[Array] | None = None, speaker: Any = None
+    ) -> list[Array]:
+        """Mels of any lengths. `seed` and `speaker` are one for all, or one each."""
+        pieces: list[list[Array]] = [[] for _ in mels]
+        for index, piece in self.pieces(mels, seed, noise, speaker):
+            pieces[index].append(piece.audio + 0.0)  # a copy, which frees the rest of the batch's outputs
+        arrays = self.arrays(mels[0] if pieces else None)
+        return [arrays.returned(arrays.join(parts)) for parts in pieces]
+
+    def stream(
+        self, chunks: Iterable[Array], seed: int | None = None, noise: Array = None, speaker: Any = None
+    ) -> Iterator[Array]:
+        """Chunks of (bands, n) -> audio as soon as it is decided. Joined, it equals `generate`."""
+        for piece in self.stream_rollout(chunks, seed, noise, speaker):
+            yield piece.audio
+
+    def rollout(
+        self, mels: Sequence[Array], seed: Any = None, noise: Sequence[Array] | None = None, speaker: Any = None
+    ) -> list[Rollout]:
+        """`generate_batch`, with each raw draw and its log-probability."""
+        pieces: list[list[Rollout]] = [[] for _ in mels]
+        for index, piece in self.pieces(mels, seed, noise, speaker):
+            pieces[index].append(piece)
+        arrays = self.arrays(mels[0] if pieces else None)
+        return [Rollout(*map(arrays.returned, Rollout.joined(parts, arrays))) for parts in pieces]
+
+    def pieces(
+        self, mels: Sequence[Array], seed: Any = None, noise: Sequence[Array] | None = None, speaker: Any = None
+    ) -> Iterator[tuple[int, Rollout]]:
+        """(which mel, its next samples), in memory that does not grow with their length."""
+        count = len(mels)
+        if count > MAX_UTTERANCES:
+            raise InputError(f"A batch holds at most {MAX_UTTERANCES:,} mels, not {count:,}.")
+        if noise is not None and len(noise) != count:
+            raise InputError(f"There are {count} mels but {len(noise)} noise arrays.")
+        arrays, utterances = self.arrays(mels[0] if count else None), []
+        seeds, speakers = _one_each(seed, count, "seed"), _one_each(speaker, count, "speaker")
+        for i in range(count):
+            mel = self.checked_mel(mels[i], arrays, "The mel" if count == 1 else f"Mel {i}")
+            given = None if noise is None or noise[i] is None else arrays.floats(noise[i], "noise")
+            if given is not None:
+                require_noise(given, (mel.shape[1] * self.hop_size, 2), uniform_columns=1)
+            conditioner = self._conditioner(arrays, speakers[i]).whole(mel)
+            utterances.append(Utterance(i, conditioner, self._noise(arrays, seeds[i], given)))
+        return self._run(utterances, arrays)
+
+    def stream_rollout(
+        self, chunks: Iterable[Array], seed: int | None = None, noise: Array = None, speaker: Any = None
+    ) -> Iterator[Rollout]:
+        """`stream`, with each raw draw and its log-probability."""
+        chunks = iter(chunks)
+        if (first := next(chunks, None)) is None:
+            raise InputError("The stream has no frames.")
+        arrays = self.arrays(first)
+        if noise is not None:
+            noise = arrays.floats(noise, "noise")
+            if noise.ndim != 2 or noise.shape[1] != 2:
+                raise InputError(f"noise has shape {tuple(noise.shape)}; expected (frames * hop, 2).")
+            require_uniform(noise[:, 0])
+        conditioner = self._conditioner(arrays, _one_each(speaker, 1, "speaker")[0])
+        batch = self._batch([Utterance(0, conditioner, self._noise(arrays, seed, noise))], arrays, alone=True)
+
+        def decided() -> Iterator[Rollout]:
+            while count := conditioner.ready - (0 if conditioner.closed else conditioner.ready % batch.stride):
+                # The pieces grow, so that the first audio comes early even from one long chunk.
+                most = min(MAX_CALL_SAMPLES, max(conditioner.position // batch.stride, 1) * batch.stride)
+                yield Rollout(*map(arrays.returned, batch.advance(min(count, most))[0][1]))
+
+        for chunk in itertools.chain([first], chunks):
+            mel = self.checked_mel(chunk, arrays, "A chunk of the mel", may_be_empty=True)
+            conditioner.push(mel + 0.0)  # a copy: the caller may refill its buffer
+            yield from decided()
+        if not conditioner.frames:
+            raise InputError("The stream has no frames.")
+        if noise is not None:
+            require_noise(noise, (conditioner.frames * self.hop_size, 2), uniform_columns=0)
+        conditioner.closed = True
+        yield from decided()
+
+    def parallel_pieces(
+        self, mel: Array, seed: int | None = None, speaker: Any = None, progress: Progress = lambda samples: None
+    ) -> Iterator[Array]:
+        """The audio of `generate(parallel=True)`, in order."""
+        arrays = self.arrays(mel)
+        mel, speaker = self.checked_mel(mel, arrays, "The mel"), _one_each(speaker, 1, "speaker")[0]
+        total, seeds, ending = mel.shape[1] * self.hop_size, generator(seed), None
+        rounds = -(-total // ROUND_SAMPLES)
+        for i in range(rounds):
+            # The cuts do not depend on the machine, so a seed gives the same audio everywhere.
+            bounds = segments.cut(total * i // rounds, total * (i + 1) // rounds, 2 * SEGMENTS_PER_WORKER)
+            rows = []
+            for first, last in itertools.pairwise(bounds):
+                conditioner = self._conditioner(arrays, speaker).whole(mel)
+                conditioner.position = first - segments.lead_in(first)
+                rows.append(Utterance(len(rows), conditioner, self._noise(arrays, int(seeds.integers(2**63))), last))
+            share = (bounds[-1] - bounds[0]) / sum(row.ready for row in rows)
+            parts: list[list[Array]] = [[] for _ in rows]
+            for index, piece in self._run(rows, arrays):
+                parts[index].append(piece.audio)
+                progress(round(len(piece.audio) * share))
+            for audio in map(arrays.join, parts):
+                if ending is not None:
+                    yield segments.cross_fade(ending, audio[segments.WARM_UP :][: segments.FADE], arrays)
+                    audio = audio[segments.WARM_UP + segments.FADE :]
+                yield audio[: -segments.FADE]
+                ending = audio[-segments.FADE :]
+        yield ending
+
+    def checked_mel(self, mel: Array, arrays: Arrays, name: str, may_be_empty: bool = False) -> Array:
+        mel, bands = arrays.floats(mel, name), self.config["cin_channels"]
+        shape = tuple(mel.shape)
+        if mel.ndim != 2 or shape[0] != bands:
+            waveform = sum(size > 2 for size in shape) == 1 and bands not in shape
+            hint = " It looks like a waveform." if waveform else " Transpose it." if shape[1:] == (bands,) else ""
+            raise InputError(f"{name} has shape {shape}; expected ({bands} bands, frames).{hint}")
+        if not shape[1] and not may_be_empty:
+            raise InputError(f"{name} has no frames.")
+        return mel
+
+    def _conditioner(self, arrays: Arrays, speaker: Any) -> Conditioner:
+        checked_speaker(self.config, speaker)
+        return Conditioner(self.session("condition", one_core=True), self.geometry, arrays, speaker)
+
+    def _noise(self, arrays: Arrays, seed: int | None, given: Array = None) -> NoiseSource:
+        return NoiseSource(arrays, self.config["output_distribution"] == "Normal", seed, given)
+
+    def _batch(self, rows: list[Utterance], arrays: Arrays, alone: bool) -> Batch:
+        session = self.session("generate", one_core=not (alone and self.is_large("generate")))
+        # A GPU gains nothing from fewer rows, and would have to capture each new shape.
+        return Batch(session, self.signatures["generate"], arrays, rows, shrinks=self.device == "cpu")
+
+    def _run(self, utterances: list[Utterance], arrays: Arrays) -> Iterator[tuple[int, Rollout]]:
+        utterances = sorted(utterances, key=lambda utterance: -utterance.ready)
+        at_once = ROWS_PER_WORKER * self.workers if self.device == "cpu" else ROWS_PER_GPU
+        for first in range(0, len(utterances), at_once):
+            group = utterances[first : first + at_once]
+            # With large weights and few rows the time goes on reading weights, which the cores had better share.
+            shared = self.is_large("generate") and len(group) < 8 * self.workers
+            count = 1 if shared else min(self.workers, len(group))
+            batches = [self._batch(group[i::count], arrays, alone=count == 1) for i in range(count)]
+            while batches := [batch for batch in batches if batch.rows[0].ready]:
+                for results in self.spread(lambda batch: batch.advance(MAX_CALL_SAMPLES), batches):
+                    yield from results
+            for utterance in group:
+                utterance.conditioner.window = None
+
+
+def checked_speaker(config: Mapping[str, Any], speaker: Any) -> None:
+    count = config["n_speakers"]
+    if not count and speaker is not None:
+        raise InputError(f"This model has no speakers, but speaker {speaker} was given.")
+    if count and not (isinstance(speaker, int) and 0 <= speaker < count):
+        given = "none was given" if speaker is None else f"not {speaker!r}"
+        raise InputError(f"This model needs a speaker from 0 to {count - 1}; {given}.")
+
+
+def _one_each(value: Any, count: int, name: str) -> list[Any]:
+    if is_tensor(value) or isinstance(value, np.ndarray | np.generic):
+        value = (value.reshape(-1) if value.ndim else value).tolist()
+    if not isinstance(value, list | tuple | range):
+        return [value] * count
+    if len(value) != count:
+        raise InputError(f"There are {count} mels but {len(value)} values of {name}.")
+    return [item.item() if hasattr(item, "item") else item for item in value]

@@ -1,0 +1,95 @@
+"""One utterance's conditioning and noise, handed out in order as its mel arrives."""
+
+import numpy as np
+
+from genexport.errors import InputError
+from genexport.runtime.arrays import Array, Arrays
+from genexport.runtime.noise import generator, open_unit
+from genexport.runtime.sessions.base import Session
+from genexport.runtime.wavenet.geometry import Geometry
+
+LOGISTIC_MARGIN = 1e-5
+
+
+class NoiseSource:
+    """Rows of (uniform, unit variate). They do not depend on how many are taken at a time."""
+
+    def __init__(self, arrays: Arrays, normal: bool, seed: int | None, given: Array | None) -> None:
+        self.arrays, self.normal, self.given = arrays, normal, given
+        self.random, self.position = generator(seed, given), 0
+
+    def take(self, count: int) -> Array:
+        self.position += count
+        if self.given is not None:
+            if self.position > len(self.given):
+                raise InputError(f"noise has {len(self.given)} rows, but the mel needs at least {self.position}.")
+            return self.given[self.position - count : self.position]
+        uniform, first, second = self.random.random((count, 3)).T
+        if self.normal:
+            variate = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
+        else:
+            inner = LOGISTIC_MARGIN + first * (1 - 2 * LOGISTIC_MARGIN)
+            variate = np.log(inner / (1 - inner))
+        return self.arrays.move(np.stack([open_unit(uniform), variate.astype(np.float32)], axis=1))
+
+
+class Conditioner:
+    """Upsamples in windows of one shape at fixed places, so the values never depend on how the mel was cut."""
+
+    def __init__(self, session: Session, geometry: Geometry, arrays: Arrays, speaker: int | None) -> None:
+        self.session, self.geometry, self.arrays = session, geometry, arrays
+        self.extra = {} if speaker is None else {"speaker": arrays.move(np.array([speaker], np.int64))}
+        self.mel: Array = None  # frames from `dropped` on
+        self.dropped = self.frames = self.position = 0
+        self.closed = False
+        self.repeated = geometry.pad  # edge frames that are ours to supply
+        self.window: tuple[tuple[int, int], Array] | None = None
+
+    def push(self, mel: Array) -> None:
+        if self.mel is None:
+            self.mel = mel
+        else:
+            geometry = self.geometry
+            behind = self.position // geometry.hop - geometry.window_frames
+            drop = max(behind - self.dropped, 0)
+            self.mel, self.dropped = self.arrays.join([self.mel[:, drop:], mel], axis=1), self.dropped + drop
+        self.frames += mel.shape[1]
+
+    def whole(self, mel: Array, padded: bool = False) -> "Conditioner":
+        """Take a complete mel. A `padded` one already has its context frames at both ends."""
+        self.push(mel)
+        self.closed, self.repeated = True, 0 if padded else self.repeated
+        return self
+
+    @property
+    def ready(self) -> int:
+        """How many more samples the frames so far decide."""
+        hop, pad = self.geometry.hop, self.geometry.pad
+        if self.closed:
+            return (self.frames + 2 * (self.repeated - pad)) * hop - self.position
+        return max((self.frames - pad) * hop - self.geometry.reach - self.position, 0)
+
+    def take(self, count: int) -> Array:
+        """(count, channels)"""
+        per_window, parts = self.geometry.kept_frames * self.geometry.hop, []
+        while count:
+            index, first = divmod(self.position, per_window)
+            parts.append(self._upsampled(index)[first : first + count])
+            self.position += len(parts[-1])
+            count -= len(parts[-1])
+        return self.arrays.join(parts)
+
+    def _upsampled(self, index: int) -> Array:
+        geometry, key = self.geometry, (index, self.frames + self.closed)
+        if self.window is None or self.window[0] != key:
+            first = index * geometry.kept_frames - geometry.context_frames - self.repeated
+            frames = np.arange(first, first + geometry.window_frames)
+            mask = (frames >= -self.repeated) & (frames < self.frames + self.repeated)
+            columns = self.arrays.move(frames.clip(0, self.frames - 1) - self.dropped)
+            inputs = {"mel": self.mel[:, columns][None], "mask": self.arrays.move(mask[None].astype(np.float32))}
+            upsampled = self.session.run(inputs | self.extra)["condition"][:, 0]
+            self.window = (
+                key,
+                upsampled[geometry.context_frames * geometry.hop :][: geometry.kept_frames * geometry.hop],
+            )
+        return self.window[1]

@@ -1,0 +1,63 @@
+"""Advances utterances through the generation graph, as the rows of one batch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from genexport.errors import InputError
+from genexport.runtime.arrays import Array, Arrays
+from genexport.runtime.sessions.base import Session
+from genexport.runtime.signature import Signature
+from genexport.runtime.wavenet.feed import Conditioner, NoiseSource
+
+
+class Rollout(NamedTuple):
+    """Generated samples, each (samples,)."""
+
+    audio: Array
+    draws: Array  # what is fed back: the class, or the value before decoding
+    choices: Array  # the class or mixture component that the uniform picked
+    log_probs: Array
+
+    @classmethod
+    def joined(cls, pieces: Iterable["Rollout"], arrays: Arrays) -> "Rollout":
+        return cls(*(arrays.join(list(parts)) for parts in zip(*pieces, strict=True)))
+
+
+@dataclass
+class Utterance:
+    index: int
+    conditioner: Conditioner
+    noise: NoiseSource
+    limit: float = float("inf")  # the sample at which to stop, if before the mel's end
+
+    @property
+    def ready(self) -> int:
+        return int(min(self.conditioner.ready, self.limit - self.conditioner.position))
+
+
+class Batch:
+    """Utterances, longest first, and their state."""
+
+    def __init__(self, session: Session, signature: Signature, arrays: Arrays, rows: list[Utterance], shrinks: bool):
+        self.session, self.stride, self.arrays = session, signature.stride, arrays
+        self.rows, self.shrinks = rows, shrinks
+        self.state = arrays.zeros(len(rows), int(signature.input("state").shape[1]))
+        self.channels = int(signature.input("condition").shape[2])
+
+    def advance(self, most: int) -> list[tuple[int, Rollout]]:
+        """Up to `most` more samples of each row. A count that is not a multiple of the stride ends its row."""
+        counts = [min(row.ready, most) for row in self.rows]
+        if self.shrinks and not counts[-1]:
+            active = counts.index(0)
+            self.rows, self.state, counts = self.rows[:active], self.state[:active], counts[:active]
+        samples = -(-counts[0] // self.stride) * self.stride
+        condition, noise = (self.arrays.zeros(samples, len(counts), width) for width in (self.channels, 2))
+        active_rows = [(i, row, count) for i, (row, count) in enumerate(zip(self.rows, counts, strict=True)) if count]
+        for i, row, count in active_rows:
+            condition[:count, i], noise[:count, i] = row.conditioner.take(count), row.noise.take(count)
+        outputs = self.session.run({"condition": condition, "noise": noise, "state": self.state})
+        self.state = outputs["next_state"]
+        if not self.arrays.xp.isfinite(outputs["audio"]).all():
+            raise InputError("Generation gave NaN: the mel or the noise is too large for this model and precision.")
+        return [(row.index, Rollout(*(outputs[name][:n, i] for name in Rollout._fields))) for i, row, n in active_rows]

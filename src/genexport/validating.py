@@ -1,0 +1,163 @@
+"""Joins a bundle, its eager model and the checks."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from genexport import publishing
+from genexport.errors import InputError, UnavailableError, first_line
+from genexport.loading import device_order, open_artifact
+from genexport.reference.loading import Loader, Weights
+from genexport.registry import format_named, model_named, resolve
+from genexport.runtime.bundle import Artifact, Bundle, GraphFile
+from genexport.runtime.sessions.base import has_gpu
+from genexport.validation import fit, harness
+from genexport.validation.report import BUNDLE, Check, Report, Status
+from genexport.validation.suite import Outcome, Samples, Suite
+
+PathLike = str | os.PathLike[str]
+
+
+def eager_device(device: object) -> str:
+    wanted = device_order(device)
+    if wanted[0] == "cuda" and has_gpu() and torch.cuda.is_available():
+        return "cuda"
+    if wanted == ("cuda",):
+        raise UnavailableError("CUDA was asked for, but PyTorch finds no GPU that it can use. Try --device cpu.")
+    return "cpu"
+
+
+class Validation:
+    """The checks of one eager model. What the eager model computes is kept for the next artifact."""
+
+    def __init__(
+        self,
+        model: str,
+        config: Mapping[str, Any],
+        eager: nn.Module,
+        device: object = "auto",
+        seed: int = 0,
+        samples: Samples = (),
+        progress: Callable[[str], object] = len,
+    ) -> None:
+        self.model, self.config, self.eager, self.device = model, config, eager, device
+        self.seed, self.samples, self.progress = seed, samples, progress
+
+    @cached_property
+    def suite(self) -> Suite:
+        kind = resolve(model_named(self.model).suite)
+        suite: Suite = kind(self.eager, eager_device(self.device), self.seed, self.samples)
+        return suite
+
+    def run(self, bundle: Bundle, artifacts: Sequence[Artifact], only: str | None = None) -> Report:
+        with harness.exact_arithmetic():
+            checks = [check for artifact in artifacts for check in self._artifact(bundle, artifact, only)]
+        return Report(str(bundle.folder), self.model, self.suite.device, checks, ["--seed", str(self.seed)])
+
+    def _artifact(self, bundle: Bundle, artifact: Artifact, only: str | None) -> Iterator[Check]:
+        label = artifact.label
+        if (audit := format_named(artifact.format).audit) and only in (None, "purity"):
+            contents = {name: bundle.read(graph.file) for name, graph in artifact.graphs.items()}
+            yield harness.attempt(label, "purity", "", "", partial(harness.purity, resolve(audit), contents))
+        try:
+            driver = open_artifact(bundle, artifact, self.device)
+        except UnavailableError as error:
+            yield Check(label, "execution", Status.NOT_RUN, Outcome(False, f"built, not run: {error}"))
+            if all(graph.source for graph in artifact.graphs.values()):
+                sources = {name: GraphFile(str(g.source), g.signature) for name, g in artifact.graphs.items()}
+                source = replace(artifact, format="onnx", graphs=sources)
+                checks = Validation._artifact(self._on_cpu, bundle, source, only)
+                yield from (replace(check, artifact=f"{label} source") for check in checks)
+        except InputError as error:
+            yield Check(label, "execution", Status.FAILED, Outcome(False, first_line(error)))
+        else:
+            yield from harness.check_driver(self.suite, driver, only, self.progress)
+
+    @cached_property
+    def _on_cpu(self) -> "Validation":
+        twin = Validation(self.model, self.config, self.eager, "cpu", progress=self.progress)
+        twin.suite = self.suite
+        return twin
+
+
+def open_eager(bundle: Bundle, recipe: str | None = None) -> tuple[Loader, Weights, nn.Module]:
+    manifest = bundle.manifest
+    loader: Loader = resolve(model_named(manifest.model).loader)()
+    try:
+        weights = safetensors.torch.load(bundle.read(manifest.weights))
+        return loader, weights, loader.build(manifest.config, weights)
+    except (TypeError, KeyError, safetensors.SafetensorError) as error:
+        raise InputError(f"{bundle.folder}: its config and weights do not make a model: {first_line(error)}") from error
+
+
+def validate(
+    bundle: PathLike,
+    device: object = "auto",
+    *,
+    format: str | None = None,
+    precision: str | None = None,
+    inputs: Sequence[PathLike] = (),
+    targets: Sequence[PathLike] = (),
+    speaker: int | None = None,
+    layout: str | None = None,
+    seed: int = 0,
+    only: str | None = None,
+    strict: bool = False,
+    failures: PathLike | None = None,
+    recipe: str | None = None,
+    progress: Callable[[str], object] = len,
+) -> Report:
+    """Check every artifact of a bundle against its eager model. A failed check is reported, not raised."""
+    opened = Bundle(Path(bundle))
+    manifest, artifacts, where = opened.manifest, opened.select(format, precision), eager_device(device)
+    inputs, targets = ([paths] if isinstance(paths, str | os.PathLike) else paths for paths in (inputs, targets))
+    if targets and len(targets) != len(inputs):
+        raise InputError(f"Each input needs one target, but there are {len(inputs)} inputs and {len(targets)} targets.")
+    faults = opened.faults()
+    detail = "; ".join(f"{name} {fault}" for name, fault in faults.items()) or f"{len(manifest.files)} files match"
+    checks = [Check.of(BUNDLE, "hashes", Outcome(not faults, detail))]
+    intact = [artifact for artifact in artifacts if not faults.keys() & {manifest.weights, *artifact.files}]
+    unchecked = Outcome(False, "a file that it needs is missing or changed")
+    checks += [Check(a.label, "execution", Status.NOT_RUN, unchecked) for a in artifacts if a not in intact]
+    if intact:
+        loader, weights, eager = open_eager(opened, recipe)
+        read_samples = resolve(f"{model_named(manifest.model).files}:read_samples")
+        paths = [list(map(Path, side)) for side in (inputs, targets)]
+        samples = read_samples(manifest.config, *paths, speaker, layout) if inputs else ()
+        validation = Validation(manifest.model, manifest.config, eager, device, seed, samples, progress)
+        if targets and only in (None, "config"):
+            progress("Trying other configs")
+            with harness.exact_arithmetic():
+                outcome = fit.best_config(
+                    validation.suite, manifest.config, lambda config: loader.build(config, weights)
+                )
+            checks.append(Check.of(BUNDLE, "config", outcome))
+        checks += validation.run(opened, intact, only).checks
+    if only and intact and not any(check.name in (only, "execution") for check in checks):
+        raise InputError(f"There is no check {only!r} for this bundle.")
+
+    options = {"--seed": seed, "--device": device, "--speaker": speaker, "--layout": layout, "--recipe": recipe}
+    arguments = [word for key, value in options.items() if value is not None for word in (key, str(value))]
+    arguments += [f"--{key}={path}" for key, side in (("inputs", inputs), ("targets", targets)) for path in side]
+    report = Report(
+        str(opened.folder), manifest.model, where if intact else "", checks, arguments, strict, str(device) == "cuda"
+    )
+    if report.failures:
+        saves = any(check.outcome.inputs for check in report.failures)
+        folder = Path(failures or tempfile.mkdtemp(prefix="genexport-failed-")) if saves else None
+        return report.with_evidence(opened.folder, folder)
+    for artifact in intact if only is None else ():
+        record = report.record(artifact.label)
+        if artifact.validation.get("status") != record["status"] == Status.PASSED:
+            with contextlib.suppress(OSError):  # a read-only bundle keeps its record
+                publishing.record_validation(opened, artifact.label, record)
+    return report

@@ -1,0 +1,1 @@
+"""Checks artifacts against the eager model, measures them, and reports."""

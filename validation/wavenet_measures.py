@@ -1,0 +1,90 @@
+"""Measures of WaveNet draws against eager's logits (samples, channels), all in float64."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from genexport.reference.wavenet import output
+from genexport.reference.wavenet.config import WaveNetConfig
+from genexport.runtime.wavenet.rollout import Rollout
+from genexport.validation.draws import check_choices, check_choices_roughly
+from genexport.validation.suite import EPSILON, ROUNDING_FACTOR, Outcome, compare, gate, tolerance, worst
+
+PCM_STEP = 2 / 65535  # scalar outputs are scored as 16-bit audio
+
+
+def rollout_parity(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor, allowed: float) -> Outcome:
+    uniform, variate, choices = noise[:, :1], noise[:, 1:], drawn.choices[:, None]
+    values = output.value_of(config, logits, choices, variate)
+    log_probs = output.log_probability(config, logits, choices, variate)
+    # A value is a mean plus a scale times the variate, and the scale is the exponential of a logit.
+    spread = _scales(config, logits, choices) * variate.abs() if config.scalar_input else -torch.ones_like(variate)
+    rounding = ROUNDING_FACTOR * EPSILON * (1 + log_probs.abs() + variate.square())
+    outcomes = [
+        check_choices(choices, output.class_logits(config, logits).softmax(-1), uniform, allowed, ["step"]),
+        compare("a draw", drawn.draws, values[:, 0], allowed * (1 + spread[:, 0]), ["step"]),
+        compare("a log-probability", drawn.log_probs, log_probs[:, 0], allowed + rounding[:, 0], ["step"]),
+    ]
+    return worst(outcomes, "")
+
+
+def decoding(config: WaveNetConfig, drawn: Rollout) -> Outcome:
+    """The audio is the decoded draws, at every precision."""
+    draws = drawn.draws.cpu()[None]
+    expected = output.decode(config, draws)[0]
+    # Decoding rounds values as large as full scale, and the filter and the gain magnify that.
+    floor = ROUNDING_FACTOR * EPSILON / config.gain / (1 - config.deemphasis)
+    allowed = max(tolerance(output.decode(config, draws.float())[0], expected), floor)
+    return compare("the audio", drawn.audio.cpu(), expected, allowed, ["step"])
+
+
+def rollout_gate(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor) -> Outcome:
+    choices = drawn.choices[:, None]
+    ratio = drawn.log_probs[:, None] - _log_probability_of(config, logits, choices, drawn.draws[:, None], noise[:, 1:])
+    follows = check_choices_roughly(choices, output.class_logits(config, logits).softmax(-1), noise[:, :1])
+    return gate(ratio.square() / 2, -ratio) if follows.passed else follows
+
+
+def logits_gate(config: WaveNetConfig, actual: Tensor, expected: Tensor, noise: Tensor) -> Outcome:
+    """Draw from eager's distribution, and score the draws under both."""
+    choices, variate = output.choose(config, expected, noise[:, :1]), noise[:, 1:]
+    values = output.value_of(config, expected, choices, variate)
+    ratio = _log_probability_of(config, actual, choices, values, variate)
+    ratio = ratio - output.log_probability(config, expected, choices, variate)
+    # For close distributions, half the mean square of the log-ratio is their KL divergence, with little variance.
+    return gate(ratio.square() / 2, ratio)
+
+
+def bits(config: WaveNetConfig, logits: Tensor, draws: Tensor) -> Tensor:
+    """The cost of each recorded draw (samples, 1)."""
+    weights = output.class_logits(config, logits).log_softmax(-1)
+    if not config.scalar_input:
+        return -weights.gather(-1, draws.long())[:, 0] / math.log(2)
+    means, log_scales = output.components(config, logits)
+    log_scales = log_scales.clamp(min=math.log(PCM_STEP / 2))
+    densities = output.unit_log_density(config, (draws - means) / log_scales.exp()) - log_scales
+    return -((weights + densities).logsumexp(-1) + math.log(PCM_STEP)) / math.log(2)
+
+
+def exhibits(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor) -> dict[str, Any]:
+    variate = noise[:, 1:]
+    own_draws = output.value_of(config, logits, output.choose(config, logits, noise[:, :1]), variate)
+    errors = drawn.log_probs - output.log_probability(config, logits, drawn.choices[:, None], variate)[:, 0]
+    audio = {"eager": output.decode(config, own_draws.T.cpu())[0].numpy(), "exported": drawn.audio.cpu().numpy()}
+    return {"errors": errors.abs().cpu().numpy(), "audio": audio, "sample_rate": config.sample_rate}
+
+
+def _scales(config: WaveNetConfig, logits: Tensor, choices: Tensor) -> Tensor:
+    return output.components(config, logits)[1].gather(-1, choices).exp()
+
+
+def _log_probability_of(
+    config: WaveNetConfig, logits: Tensor, choices: Tensor, values: Tensor, variate: Tensor
+) -> Tensor:
+    """Of draws that another model made with this variate."""
+    if config.scalar_input:
+        shift = values - output.value_of(config, logits, choices, variate)
+        variate = variate + shift / _scales(config, logits, choices).clamp(min=PCM_STEP)
+    return output.log_probability(config, logits, choices, variate)
