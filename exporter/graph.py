@@ -29,13 +29,29 @@ class Graph:
     signature: Signature
     # Built from the calls in formats/onnx_operators.py alone, which are written to ONNX directly.
     plain: bool = True
+    inputs: tuple[Tensor, ...] | None = None  # to trace with, where zeros will not do
 
     def example(self) -> tuple[Tensor, ...]:
         """Small inputs to trace with. No dynamic axis is 1 if it can be more, since tracers freeze those."""
+        if self.inputs is not None:
+            return tuple(x.clone() for x in self.inputs)
         signature = self.signature
         ranges = {axis: signature.file_range(axis) for axis in signature.ranges}
         sizes = {axis: min(2 * sizes.least, sizes.most) for axis, sizes in ranges.items()}
         return tuple(torch.zeros(port.sized(sizes), dtype=getattr(torch, port.dtype)) for port in signature.inputs)
+
+    def program(self, device: str = "cpu") -> torch.export.ExportedProgram:
+        """By torch.export. An axis that is declared dynamic and turns out frozen is an error."""
+        signature = self.signature
+        dynamic = {
+            axis for axis in signature.ranges if signature.file_range(axis).least < signature.file_range(axis).most
+        }
+        example = tuple(x.to(device) for x in self.example())
+        shapes = torch.export.ShapesCollection()
+        for port, x in zip(signature.inputs, example, strict=True):
+            shapes[x] = {i: torch.export.Dim.DYNAMIC for i, axis in enumerate(port.shape) if axis in dynamic}
+        module = self.module if device == "cpu" else copy.deepcopy(self.module).to(device)
+        return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)
 
 
 class Loop(nn.Module):

@@ -1,13 +1,15 @@
 """Lower precisions. Only the products change: the sampler, the norms, the sums and the final logits stay in fp32."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from genexport.errors import InputError
 from genexport.exporter.graph import Affine, Graph, replaced
 
 
@@ -58,39 +60,77 @@ class ReducedAffine(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-def _reducible(graph: Graph) -> dict[str, Affine]:
-    parts = graph.module.named_modules(graph.name)
-    return {name: part for name, part in parts if isinstance(part, Affine) and not part.exact}
+class ReducedLayer(nn.Module):
+    """A recipe's linear layer or convolution: fp16 arithmetic, or int8 weights with a scale for each output."""
+
+    stored: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, exact: nn.Module, precision: str) -> None:
+        super().__init__()
+        weight, bias = cast(Tensor, exact.weight).detach(), exact.bias
+        self.apply_weights: Callable[..., Tensor] = getattr(exact, "_conv_forward", F.linear)
+        scales = weight.abs().amax(list(range(1, weight.dim())), keepdim=True).clamp(min=1e-30) / 127
+        self.register_buffer("scales", scales if precision == "int8" else None)
+        self.register_buffer(
+            "stored", (weight / scales).round().to(torch.int8) if precision == "int8" else weight.half()
+        )
+        self.register_buffer("bias", bias.detach() if isinstance(bias, Tensor) else None)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.stored.float() if self.scales is None else self.stored.float() * self.scales
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.scales is not None:
+            return self.apply_weights(x, self.weight, self.bias)
+        return self.apply_weights(x.half(), self.stored, None if self.bias is None else self.bias.half()).float()
+
+
+def _reducible(graph: Graph) -> dict[str, nn.Module]:
+    parts = dict(graph.module.named_modules(prefix=graph.name))
+    if graph.plain:
+        return {name: part for name, part in parts.items() if isinstance(part, Affine) and not part.exact}
+    layers = [name for name, part in parts.items() if type(part) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
+    if len(layers) < 2:
+        raise InputError("A lower precision applies to linear layers and convolutions before the last; there are none.")
+    return {name: parts[name] for name in layers[:-1]}  # the last one makes the logits
+
+
+def _lowered(part: nn.Module, precision: str) -> nn.Module:
+    return ReducedAffine(part, precision) if isinstance(part, Affine) else ReducedLayer(part, precision)
 
 
 def reduced(graph: Graph, precision: str, kept: Collection[str] = ()) -> Graph:
     """The graph at a precision, but for the products named in `kept`."""
     if precision == "fp32":
         return graph
-    chosen = {id(part.weight) for name, part in _reducible(graph).items() if name not in kept}
+    chosen = {(type(part), id(part.weight)) for name, part in _reducible(graph).items() if name not in kept}
 
     def substitute(part: nn.Module) -> nn.Module:
-        return ReducedAffine(part, precision) if isinstance(part, Affine) and id(part.weight) in chosen else part
+        return _lowered(part, precision) if (type(part), id(getattr(part, "weight", None))) in chosen else part
 
     return replace(graph, module=replaced(graph.module, substitute))
 
 
 def most_sensitive(graphs: list[Graph], precision: str) -> list[str]:
-    """The names of the products, those that the precision disturbs most first, on random inputs."""
+    """The names of the products, those that the precision disturbs most first, on the graphs' example inputs."""
     errors: dict[str, float] = {}
 
-    def measure(name: str, low: nn.Module, exact: Affine, inputs: tuple[Tensor, ...]) -> None:
-        error = (low(inputs[0]) - inputs[0] @ exact.weight).square().mean().nan_to_num(torch.inf)
-        errors[name] = max(errors.get(name, 0.0), float(error))
+    def measure(name: str, low: nn.Module, exact: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        expected = exact.forward(inputs[0])
+        error = (low(inputs[0]) - expected).square().mean() / expected.square().mean().clamp(max=1.0)
+        errors[name] = max(errors.get(name, 0.0), float(error.nan_to_num(torch.inf)))
 
     random = torch.Generator().manual_seed(0)
     for graph in graphs:
+        parts = _reducible(graph).items()
         hooks = [
-            part.register_forward_pre_hook(partial(measure, name, PRODUCTS[precision](part.weight)))
-            for name, part in _reducible(graph).items()
+            part.register_forward_pre_hook(partial(measure, name, _lowered(part, precision))) for name, part in parts
         ]
-        if hooks:
-            graph.module(*(x.uniform_(generator=random) if x.is_floating_point() else x for x in graph.example()))
+        fill = graph.inputs is None
+        graph.module(*(x.uniform_(generator=random) if fill and x.is_floating_point() else x for x in graph.example()))
         for hook in hooks:
             hook.remove()
     return sorted(errors, key=lambda name: -errors[name])

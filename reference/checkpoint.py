@@ -18,11 +18,10 @@ import torch
 from torch import Tensor
 
 from genexport.errors import InputError, first_line
+from genexport.reference.locating import checkpoint_file
 
 CONFIG_KEY = "genexport_config"
 CONTAINERS = ("state_dict", "model", "generator_state_dict")
-SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-TRAINING_STATE = ("optimizer", "scheduler", "scaler", "random_states", "sampler", "training_args")
 WRAPPERS = ("module", "_orig_mod")
 
 
@@ -49,21 +48,6 @@ def _harmless_types() -> list[Any]:
         *((PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
         *((PureWindowsPath, f"{module}.WindowsPath") for module in ("pathlib", "pathlib._local")),
     ]
-
-
-def checkpoint_file(path: Path) -> Path:
-    """The file itself, or the one checkpoint in a folder."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if not path.is_dir():
-        return path
-    files = [
-        f for f in sorted(path.iterdir()) if f.suffix in SUFFIXES and not f.name.startswith((*TRAINING_STATE, "."))
-    ]
-    if len(files) != 1:
-        found = ", ".join(file.name for file in files[:6]) or "none"
-        raise InputError(f"{path} must hold exactly one checkpoint; found: {found}.\nName the file itself.")
-    return files[0]
 
 
 def _content(path: Path) -> Any:

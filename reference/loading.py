@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from genexport.errors import InputError
 from genexport.reference.checkpoint import CONFIG_KEY, Checkpoint, read_checkpoint, unwrapped
-from genexport.reference.settings import Parser, parsed, read_config, require_known, sidecars
+from genexport.reference.locating import sidecars
+from genexport.reference.settings import Parser, parsed, read_config, require_known
 
 Weights = dict[str, Tensor]
 # Part of a tensor's name that gives an architecture away.
@@ -32,6 +33,7 @@ class Source:
     preset: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     head: str | None = None
+    root: Path = Path()  # where to look for a recipe that is not installed
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Given:
 
 
 class Loader(ABC):
+    def __init__(self, recipe: str | None = None) -> None:
+        self.recipe = recipe  # as the user named it, never as a bundle does
+
     @abstractmethod
     def load(self, source: Source) -> Loaded: ...
 

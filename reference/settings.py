@@ -1,8 +1,8 @@
-"""Finds and reads the config that says what the weights do not."""
+"""Reads the config that says what the weights do not."""
 
 import difflib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,6 @@ def read_config(path: Path) -> Mapping[str, Any]:
     if not isinstance(content, Mapping):
         raise InputError(f"{path} must hold keys and values, not a {type(content).__name__}.")
     return content
-
-
-def sidecars(checkpoint: Path, given: Path) -> Iterator[Path]:
-    """The config files beside a checkpoint, then beside its folder if the folder was named."""
-    for place in dict.fromkeys([checkpoint, given]):
-        for name in (f"{place.name if place.is_dir() else place.stem}.json", "hparams.json", "args.json"):
-            if (path := place.parent / name).is_file():
-                yield path
 
 
 def parsed(values: Mapping[str, Any], parsers: Mapping[str, Parser], origin: str) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from genexport.reference.sampling import pick
-from genexport.validation.suite import EPSILON, Outcome, first_true
+from genexport.validation.outcome import Outcome
+from genexport.validation.suite import EPSILON, first_true
 
 MAX_EXCUSED_SHARE = 0.02
 # At a lower precision: how far, on average, the uniform may lie outside the chosen class's share of eager's scale.

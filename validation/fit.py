@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from genexport.validation.suite import Outcome, Suite
+from genexport.validation.outcome import Outcome
+from genexport.validation.suite import Suite
 
 # A rival is clearly better if it saves this many bits per item, and this many standard errors.
 MARGIN_BITS = 0.02

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from genexport.validation.suite import Outcome, Suite
+from genexport.validation.outcome import Outcome
+from genexport.validation.suite import Suite
 
 LARGEST = float(np.finfo(np.float16).max)
 

@@ -12,8 +12,9 @@ import torch
 from genexport.errors import first_line
 from genexport.runtime.driver import Driver
 from genexport.validation import half
+from genexport.validation.outcome import Outcome
 from genexport.validation.report import Check, Status
-from genexport.validation.suite import Outcome, Probe, Suite
+from genexport.validation.suite import Probe, Suite
 
 
 @contextmanager
@@ -66,18 +67,9 @@ def purity(audit: Callable[[bytes], set[str]], contents: Mapping[str, bytes]) ->
 
 def live_inputs(suite: Suite, driver: Driver) -> Outcome:
     """Set each input of each graph to zero in turn. Some output must change."""
-    random, inert, count = suite.random("live inputs"), suite.inert_inputs(), 0
+    inert, count = suite.inert_inputs(), 0
     for graph, signature in driver.signatures.items():
-        sizes = {
-            axis: min(max(4 * least, 16), most) // least * least for axis, (least, _, most) in signature.ranges.items()
-        }
-        sizes |= {"batch": min(3, sizes.get("batch", 1))}
-        inputs = {
-            port.name: random.uniform(0.1, 0.9, port.sized(sizes)).astype(port.dtype)
-            if port.dtype.startswith("float")
-            else np.full(port.sized(sizes), port.name not in inert, port.dtype)
-            for port in signature.inputs
-        }
+        inputs = suite.graph_inputs(signature)
         # Only what can be read on the host counts: state matters through the other outputs.
         names = [port.name for port in signature.outputs if port.name not in signature.state.values()]
         session = driver.session(graph, one_core=graph != driver.main_graph or not driver.is_large(graph))

@@ -14,18 +14,8 @@ from genexport.reference.sampling import pick
 from genexport.runtime.noise import open_unit
 from genexport.runtime.pixelloss import PixelLossDriver
 from genexport.validation.draws import check_choices, check_choices_roughly
-from genexport.validation.suite import (
-    EPSILON,
-    ROUNDING_FACTOR,
-    Outcome,
-    Probe,
-    Suite,
-    Workload,
-    compare,
-    gate,
-    tolerance,
-    worst,
-)
+from genexport.validation.outcome import Outcome
+from genexport.validation.suite import EPSILON, ROUNDING_FACTOR, Probe, Suite, Workload, compare, gate, tolerance, worst
 
 # (temperature, cfg, threshold, pixels)
 SETTINGS = (

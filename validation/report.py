@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from genexport.atomic import replacing
-from genexport.validation.suite import Outcome
+from genexport.validation.outcome import Outcome
 
 BUNDLE = "bundle"  # the artifact name of checks that concern the whole bundle
 

@@ -4,12 +4,14 @@ import copy
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from genexport.runtime.signature import BATCH, Signature
+from genexport.validation.outcome import Outcome
 
 EPSILON = float(np.finfo(np.float32).eps)
 # An artifact sums in another order than the eager model, so it may be this many times as far from float64.
@@ -23,24 +25,12 @@ class Sample(NamedTuple):
     """A user's own data."""
 
     name: str
-    inputs: np.ndarray
+    inputs: Any  # an array; for a recipe, arrays by name
     target: np.ndarray | None = None
     speaker: int | None = None
 
 
 Samples = Sequence[Sample]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    passed: bool
-    detail: str
-    error: float | None = None
-    tolerance: float | None = None
-    where: dict[str, Any] = field(default_factory=dict)  # the first place that is out of tolerance
-    excused: int = 0  # draws whose noise lies within rounding of a boundary
-    inputs: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
-    exhibits: dict[str, Any] = field(default_factory=dict, repr=False)  # for the HTML report
 
 
 class Probe(NamedTuple):
@@ -78,6 +68,18 @@ class Suite(ABC):
     @abstractmethod
     def exercise(self) -> object:
         """Run the float32 eager model once on typical inputs."""
+
+    def graph_inputs(self, signature: Signature) -> dict[str, np.ndarray]:
+        """Small inputs, none of them zero, for calling a graph directly."""
+        random, inert = self.random("live inputs"), self.inert_inputs()
+        sizes = {axis: min(-(-16 // least) * least, most) for axis, (least, _, most) in signature.ranges.items()}
+        sizes[BATCH] = min(sizes[BATCH], 3)
+        return {
+            port.name: random.uniform(0.1, 0.9, port.sized(sizes)).astype(port.dtype)
+            if port.dtype == "float32"
+            else np.full(port.sized(sizes), port.name not in inert, port.dtype)
+            for port in signature.inputs
+        }
 
     def inert_inputs(self) -> set[str]:
         """Graph inputs that the eager model itself ignores."""

@@ -18,7 +18,8 @@ from genexport.runtime.wavenet.feed import NoiseSource
 from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry
 from genexport.runtime.wavenet.rollout import Rollout
 from genexport.validation import wavenet_measures as measures
-from genexport.validation.suite import Outcome, Probe, Suite, Workload, compare, tolerance, worst
+from genexport.validation.outcome import Outcome
+from genexport.validation.suite import Probe, Suite, Workload, compare, tolerance, worst
 
 MAX_USER_SAMPLES = 2**16  # of each of the user's mels
 

@@ -10,7 +10,8 @@ from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.runtime.wavenet.rollout import Rollout
 from genexport.validation.draws import check_choices, check_choices_roughly
-from genexport.validation.suite import EPSILON, ROUNDING_FACTOR, Outcome, compare, gate, tolerance, worst
+from genexport.validation.outcome import Outcome
+from genexport.validation.suite import EPSILON, ROUNDING_FACTOR, compare, gate, tolerance, worst
 
 PCM_STEP = 2 / 65535  # scalar outputs are scored as 16-bit audio
 

@@ -1,12 +1,18 @@
 """What every format's writer does."""
 
+import logging
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
+from genexport.errors import GenexportError, InputError, first_line
 from genexport.exporter.graph import Graph, Plan
 from genexport.runtime.bundle import PRECISIONS, GraphFile
 from genexport.version import __version__
@@ -17,7 +23,24 @@ class WriterOptions:
     precision: str
     max_batch: int
     library: str | None
+    device: str | None
     progress: Callable[[str], object]
+
+
+@contextmanager
+def quiet_torch(graph: Graph, format: str) -> Iterator[None]:
+    """Silences PyTorch's exporters, whose warnings validation supersedes, and turns their failures into ours."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            yield
+    except (OSError, GenexportError):
+        raise
+    except Exception as error:  # a user's module can fail in any way
+        raise InputError(f"PyTorch cannot convert the {graph.name} graph to {format}: {first_line(error)}") from error
+    finally:
+        logging.disable(before)
 
 
 class Writer(ABC):

@@ -1,7 +1,6 @@
 """Writes graphs as TorchScript: scripted loops around traced bodies."""
 
 import io
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from genexport.exporter.formats.base import Writer
+from genexport.exporter.formats.base import Writer, quiet_torch
 from genexport.exporter.graph import Graph, Loop, Plan, replaced
 from genexport.runtime.bundle import GraphFile
 
@@ -62,8 +61,7 @@ class TorchScriptWriter(Writer):
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         module = replaced(graph.module, lambda part: ScriptedLoop(part.body) if type(part) is Loop else part)
         content = io.BytesIO()
-        # TorchScript warns that it is deprecated. What its tracer warns of, validation checks.
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with quiet_torch(graph, "TorchScript"):
             torch.jit.save(_traced(module, graph.example()), content)
         (folder / f"{stem}.pt").write_bytes(content.getbuffer())
         return GraphFile(f"{stem}.pt", graph.signature)

@@ -9,11 +9,13 @@ from genexport.version import __version__
 if TYPE_CHECKING:
     from genexport.exporting import export
     from genexport.loading import load
+    from genexport.reference.recipe import Recipe
     from genexport.validating import validate
 
 __all__ = [
     "GenexportError",
     "InputError",
+    "Recipe",
     "UnavailableError",
     "ValidationError",
     "__version__",
@@ -23,7 +25,7 @@ __all__ = [
 ]
 
 # Each is imported on first use: a server that only loads needs no torch.
-_HOMES = {"export": "exporting", "load": "loading", "validate": "validating"}
+_HOMES = {"Recipe": "reference.recipe", "export": "exporting", "load": "loading", "validate": "validating"}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,7 @@ from genexport.exporter.graph import Graph
 from genexport.exporter.precision import most_sensitive, reduced
 from genexport.loading import open_artifact
 from genexport.reference.loading import Loaded, Source, listed
-from genexport.registry import format_named, model_named, one_of, resolve
+from genexport.registry import format_named, identify, model_named, one_of, resolve
 from genexport.runtime.bundle import MANIFEST, PRECISIONS, Artifact, Bundle, Manifest, sha256
 from genexport.validating import Validation
 from genexport.validation.benchmark import slowdown
@@ -41,6 +41,7 @@ class Target:
     precision: str = "fp32"
     library: str | None = None
     max_batch: int = DEFAULT_MAX_BATCH
+    device: str | None = None  # for aoti
 
     def writer(self, progress: Tell = len) -> Writer:
         kind = resolve(format_named(self.format).writer)
@@ -48,7 +49,7 @@ class Target:
             raise InputError(f"{self.format} takes {' or '.join(kind.precisions)}, not {self.precision}.")
         if not 1 <= self.max_batch <= MAX_BATCH:
             raise InputError(f"max_batch runs from 1 to {MAX_BATCH:,}, not {self.max_batch:,}.")
-        writer: Writer = kind(WriterOptions(self.precision, self.max_batch, self.library, progress))
+        writer: Writer = kind(WriterOptions(self.precision, self.max_batch, self.library, self.device, progress))
         return writer
 
 
@@ -56,13 +57,14 @@ class Export:
     """One loaded model, to be written in any number of formats and precisions."""
 
     def __init__(self, model: str, source: Source, tell: Tell = len, progress: Tell = len) -> None:
+        model, recipe = identify(model)
         self.model, self.kind, self.tell, self.progress = model, model_named(model), tell, progress
         progress("Reading the checkpoint")
-        self.loaded: Loaded = resolve(self.kind.loader)().load(source)
+        self.loaded: Loaded = resolve(self.kind.loader)(recipe).load(source)
         tell(f"Config: {self.loaded.origin}")
         self.validation = Validation(model, self.loaded.config, self.loaded.module, progress=progress)
 
-    def add(self, target: Target, folder: Path, force: bool) -> Report:
+    def add(self, target: Target, folder: Path, force: bool, build_key: str | None = None) -> Report:
         """Write, validate and publish one artifact."""
         writer = target.writer(self.progress)
         if announcement := writer.announcement():
@@ -77,6 +79,7 @@ class Export:
             staged, report = self._write_until_valid(target, writer, graphs, bare, staging)
             if target.precision != "fp32":
                 self._say_if_slower(target, staged, bare, Path(scratch, "fp32"))
+            staged.manifest.artifacts[0].details |= {"build_key": build_key} if build_key else {}
             publishing.publish(staged, folder, force)
         return replace(report, bundle=str(folder))
 
@@ -135,7 +138,9 @@ class Export:
 
 def default_folder(model: str, checkpoint: object) -> Path:
     path = Path(checkpoint) if isinstance(checkpoint, str | os.PathLike) else Path("module")
-    return Path("artifacts", f"{model.rpartition(':')[2]}-{path.resolve().name if path.is_dir() else path.stem}")
+    # A timm name such as resnet18.a1_in1k is no file, and keeps its tag.
+    stem = path.stem if path.is_file() else path.resolve().name
+    return Path("artifacts", f"{model.rpartition(':')[2]}-{stem}")
 
 
 def export(
@@ -152,9 +157,13 @@ def export(
     force: bool = False,
     library: str | None = None,
     max_batch: int = DEFAULT_MAX_BATCH,
+    device: str | None = None,
 ) -> Path:
     """Export a checkpoint or a live module, validate it, and add it to the bundle `out`, which is returned."""
-    folder, target = Path(out or default_folder(model, checkpoint)), Target(format, precision, library, max_batch)
+    folder, target = (
+        Path(out or default_folder(model, checkpoint)),
+        Target(format, precision, library, max_batch, device),
+    )
     target.writer()  # refuses a bad target before the checkpoint is read
     Export(model, Source(checkpoint, config, preset, set or {}, head)).add(target, folder, force)
     return folder

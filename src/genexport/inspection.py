@@ -1,5 +1,6 @@
 """Describes checkpoints and bundles."""
 
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ def is_bundle(path: Path) -> bool:
 
 
 def _listing(values: Mapping[str, Any]) -> list[str]:
-    return [f"  {key}: {value}" for key, value in values.items()]
+    return [f"  {key}: {textwrap.shorten(str(value), 160, placeholder=' …')}" for key, value in values.items()]
 
 
 def _ports(ports: tuple[Port, ...]) -> str:

@@ -35,6 +35,12 @@ def open_artifact(bundle: Bundle, artifact: Artifact, device: object, threads: i
     raise UnavailableError(f"{artifact.label} cannot run " + "; nor ".join(obstacles))
 
 
+def by_preference(artifacts: list[Artifact]) -> list[Artifact]:
+    """The most exact first, then in the order of the formats. Those that this release does not know are left out."""
+    preference = [f"{name} {exactness}" for exactness in PRECISIONS for name in FORMATS]
+    return sorted((a for a in artifacts if a.label in preference), key=lambda a: preference.index(a.label))
+
+
 def load(
     bundle: str | os.PathLike[str],
     format: str | None = None,
@@ -51,8 +57,7 @@ def load(
     opened = Bundle(Path(bundle))
     artifacts = opened.select(format and one_of(format, FORMATS, "format"), precision)
     opened.require_whole()
-    preference = [f"{name} {exactness}" for exactness in PRECISIONS for name in FORMATS]
-    known = sorted((a for a in artifacts if a.label in preference), key=lambda a: preference.index(a.label))
+    known = by_preference(artifacts)
     obstacles = [f"{a.label} needs a newer genexport" for a in artifacts if a not in known]
     for candidate in device_order(device):
         for artifact in known:

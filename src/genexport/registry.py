@@ -20,6 +20,7 @@ class Model:
     graphs: str  # (eager module, Plan) -> graphs
     driver: str  # a runtime.driver.Driver
     suite: str  # a validation.suite.Suite
+    service: str  # a runtime.serving.Service
     files: str  # a module with `run` and `read_samples`, for files on disk
 
 
@@ -31,12 +32,16 @@ class Format:
     audit: str | None  # file content -> what should not be in it; None where files are opaque
 
 
+RECIPE = "recipe"
+RECIPE_GROUP = "genexport.recipes"
+
 MODELS = {
     "wavenet": Model(
         "reference.wavenet.loader:WaveNetLoader",
         "exporter.wavenet.graphs:graphs",
         "runtime.wavenet.driver:WaveNetDriver",
         "validation.wavenet:WaveNetSuite",
+        "runtime.serving:WaveNetService",
         "files.wavenet",
     ),
     "pixelloss": Model(
@@ -44,7 +49,24 @@ MODELS = {
         "exporter.pixelloss:graphs",
         "runtime.pixelloss:PixelLossDriver",
         "validation.pixelloss:PixelLossSuite",
+        "runtime.serving:PixelLossService",
         "files.pixelloss",
+    ),
+    "timm": Model(
+        "reference.timm:TimmLoader",
+        "exporter.recipe:graphs",
+        "runtime.recipe:RecipeDriver",
+        "validation.recipe:RecipeSuite",
+        "runtime.serving:RecipeService",
+        "files.images",
+    ),
+    RECIPE: Model(
+        "reference.recipe:RecipeLoader",
+        "exporter.recipe:graphs",
+        "runtime.recipe:RecipeDriver",
+        "validation.recipe:RecipeSuite",
+        "runtime.serving:RecipeService",
+        "files.recipe",
     ),
 }
 
@@ -62,7 +84,21 @@ FORMATS = {
         "runtime.sessions.torch:TorchScriptSession",
         "validation.audit:audit_torchscript",
     ),
+    "aoti": Format("AOTInductor", "exporter.formats.aoti:AotiWriter", "runtime.sessions.aoti:AotiSession", None),
 }
+
+
+def identify(name: str) -> tuple[str, str | None]:
+    """What a user typed as MODEL -> its row, and package.module:recipe if it is a recipe."""
+    if ":" in name:
+        return RECIPE, name
+    if name in MODELS.keys() - {RECIPE}:
+        return name, None
+    from importlib.metadata import entry_points
+
+    installed = {entry.name: entry.value for entry in entry_points(group=RECIPE_GROUP)}
+    choices = [*(model for model in MODELS if model != RECIPE), *installed, "package.module:recipe"]
+    return RECIPE, installed[one_of(name, choices, "model")]
 
 
 def model_named(name: str) -> Model:

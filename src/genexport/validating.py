@@ -17,12 +17,13 @@ from genexport import publishing
 from genexport.errors import InputError, UnavailableError, first_line
 from genexport.loading import device_order, open_artifact
 from genexport.reference.loading import Loader, Weights
-from genexport.registry import format_named, model_named, resolve
+from genexport.registry import format_named, identify, model_named, resolve
 from genexport.runtime.bundle import Artifact, Bundle, GraphFile
 from genexport.runtime.sessions.base import has_gpu
 from genexport.validation import fit, harness
+from genexport.validation.outcome import Outcome
 from genexport.validation.report import BUNDLE, Check, Report, Status
-from genexport.validation.suite import Outcome, Samples, Suite
+from genexport.validation.suite import Samples, Suite
 
 PathLike = str | os.PathLike[str]
 
@@ -91,7 +92,7 @@ class Validation:
 
 def open_eager(bundle: Bundle, recipe: str | None = None) -> tuple[Loader, Weights, nn.Module]:
     manifest = bundle.manifest
-    loader: Loader = resolve(model_named(manifest.model).loader)()
+    loader: Loader = resolve(model_named(manifest.model).loader)(recipe and identify(recipe)[1])
     try:
         weights = safetensors.torch.load(bundle.read(manifest.weights))
         return loader, weights, loader.build(manifest.config, weights)

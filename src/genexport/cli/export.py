@@ -43,12 +43,14 @@ def export(
         str | None, Option(help="For tensorrt: tensorrt or rtx. [default: the first that works]")
     ] = None,
     max_batch: Annotated[int, Option(help="For tensorrt: the most that one run takes. More is split.")] = 64,
+    device: Annotated[str | None, Option(help="For aoti: cpu or cuda, to compile for. [default: cpu]")] = None,
 ) -> None:
     from genexport.exporting import Export, Target, default_folder
 
-    target = Target(str(context.info_name), precision, library, max_batch)
-    if library and target.format != "tensorrt":
-        raise InputError("--library applies to tensorrt only.")
+    target = Target(str(context.info_name), precision, library, max_batch, device)
+    for option, value, format in (("--library", library, "tensorrt"), ("--device", device, "aoti")):
+        if value and target.format != format:
+            raise InputError(f"{option} applies to {format} only.")
     target.writer()  # refuses a bad target before the checkpoint is read
     with activity() as progress:
         job = Export(model, _source(checkpoint, config, preset, settings, head), say, progress)

@@ -41,13 +41,24 @@ def run(
     cfg: Annotated[float | None, Option(help="PixelLoss: the guidance weight. [default: 1]")] = None,
     filter_threshold: Annotated[float | None, Option(help="PixelLoss: guidance spares less likely levels.")] = None,
     top: Annotated[int | None, Option(min=1, help="timm: how many classes to print. [default: 5]")] = None,
+    steps: Annotated[int | None, Option(min=1, help="Recipes with noise or state: how many steps to take.")] = None,
 ) -> None:
     """Turn mels into WAV files, conditions into pixels, or images into classes."""
     from genexport.files.common import RunOptions
     from genexport.loading import load
 
     options = RunOptions(
-        seed, speaker, sample_rate, layout, any_range or None, parallel or None, temperature, cfg, filter_threshold, top
+        seed,
+        speaker,
+        sample_rate,
+        layout,
+        any_range or None,
+        parallel or None,
+        temperature,
+        cfg,
+        filter_threshold,
+        top,
+        steps,
     )
     _run_files(load(bundle, format, precision, device), inputs, output, options)
 

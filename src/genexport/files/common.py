@@ -28,6 +28,7 @@ class RunOptions:
     cfg: float | None = None
     filter_threshold: float | None = None
     top: int | None = None
+    steps: int | None = None
 
     def allow_only(self, *names: str) -> None:
         for option in fields(self):
@@ -35,13 +36,13 @@ class RunOptions:
                 raise InputError(f"--{option.name.replace('_', '-')} does not apply to this bundle's model.")
 
 
-def read_array(path: Path, names: Sequence[str], mapped: bool = False) -> np.ndarray:
-    """The one array in a file, or the one under one of `names`. With `mapped`, a .npy file is read only where used."""
+def read_arrays(path: Path, what: str, names: Sequence[str] = (), mapped: bool = False) -> dict[str, np.ndarray]:
+    """By name; a lone array's is empty. If a file has any of `names`, the rest may be left out."""
     if not path.is_file():
         raise InputError(f"{path} is not a file.")
     if path.suffix.lower() not in ARRAY_SUFFIXES:
         kind = "a waveform" if path.suffix.lower() in (".wav", ".flac", ".mp3", ".ogg") else "not an array file"
-        raise InputError(f"{path} is {kind}; expected {names[0]} as .npy, .npz or .pt.")
+        raise InputError(f"{path} is {kind}; expected {what} as .npy, .npz or .pt.")
     if path.suffix.lower() in (".pt", ".pth"):
         from genexport.reference.checkpoint import read_tensors
 
@@ -57,6 +58,12 @@ def read_array(path: Path, names: Sequence[str], mapped: bool = False) -> np.nda
         except Exception as error:  # NumPy, zipfile and zlib each have their own
             cause = "it holds Python objects or is not NumPy's" if "pickle" in str(error) else first_line(error)
             raise InputError(f"{path} cannot be read as an array: {cause}.\nSave it with numpy.save.") from error
+    return found
+
+
+def read_array(path: Path, names: Sequence[str], mapped: bool = False) -> np.ndarray:
+    """The one array in a file, or the one under one of `names`. With `mapped`, a .npy file is read only where used."""
+    found = read_arrays(path, names[0], names, mapped)
     candidates = [name for name in found if name in names] or list(found)
     if len(candidates) != 1:
         raise InputError(f"{path} holds {len(found)} arrays ({', '.join(found)}); name the one to use {names[0]!r}.")

@@ -42,10 +42,20 @@ class Arrays:
             raise InputError(f"{name} holds NaN or infinity.")
         return x
 
+    def typed(self, x: Array, name: str, dtype: str) -> Array:
+        if dtype == "float32":
+            return self.floats(x, name)
+        host = np.asarray(x.cpu() if is_tensor(x) else x)
+        if host.dtype.kind not in "iub" or (host.astype(dtype) != host).any():
+            raise InputError(f"{name} must be {dtype}, but it holds {host.dtype} values.")
+        return self.move(host.astype(dtype))
+
     def move(self, x: np.ndarray) -> Array:
         return x if self.xp is np else self.xp.tensor(np.ascontiguousarray(x), device=self.device)
 
     def zeros(self, *shape: int) -> Array:
+        if self.xp is np:
+            return np.zeros(shape, np.float32)
         return self.xp.zeros(shape, dtype=self.xp.float32, device=self.device)
 
     def join(self, parts: list[Array], axis: int = 0) -> Array:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -109,13 +110,13 @@ class Bundle:
             return newer
         return self.folder / name
 
-    def faults(self) -> dict[str, str]:
+    def faults(self, names: Iterable[str] | None = None) -> dict[str, str]:
         """What is wrong with each file that is not as it was written."""
         faults = {}
-        for name, digest in self.manifest.files.items():
+        for name in self.manifest.files if names is None else names:
             if not self.path(name).is_file():
                 faults[name] = "is missing"
-            elif sha256(self.path(name)) != digest:
+            elif sha256(self.path(name)) != self.manifest.files[name]:
                 faults[name] = "has changed since it was exported (its SHA-256 differs)"
         return faults
 

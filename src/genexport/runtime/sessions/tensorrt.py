@@ -53,6 +53,8 @@ class EngineRunner:
             sys.modules["torch"].cuda.current_stream().synchronize()  # it may still be writing the inputs
         batch, outputs = sizes.get(BATCH, 1), dict[str, Array]()
         most = signature.ranges[BATCH].most if BATCH in sizes else 1
+        if batch > most and not all(BATCH in port.shape for port in signature.outputs):
+            raise InputError(f"This engine takes up to {most} rows, and its outputs cannot be joined from pieces.")
         with self.lock:
             for first in range(0, batch, most):
                 rows = range(first, min(first + most, batch))

@@ -1,0 +1,40 @@
+"""The one graph of a recipe. Its ports are read off the module, by running it at several sizes."""
+
+from torch import Tensor
+
+from genexport.errors import InputError
+from genexport.exporter.graph import Graph, Plan
+from genexport.reference.recipe import RecipeModule
+from genexport.runtime.signature import BATCH, Port, Range, Signature
+
+
+def graphs(model: RecipeModule, plan: Plan) -> list[Graph]:
+    recipe = model.recipe
+
+    def tensors(**sizes: int) -> dict[str, Tensor]:
+        inputs = model.example(0, **sizes)
+        return inputs | dict(zip(recipe.outputs, model(*inputs.values()), strict=True))
+
+    base = tensors()
+    shapes: dict[str, list[int | str]] = {name: list(x.shape) for name, x in base.items()}
+    for axis, (least, most) in recipe.axes.items():
+        size = most if (usual := model.sizes[axis]) < most <= 2 * usual else least if usual == most else 2 * usual
+        for name, x in tensors(**{axis: size}).items():
+            for i, (now, before) in enumerate(zip(x.shape, base[name].shape, strict=True)):
+                if now != before:
+                    follows = (now, before) == (size, usual) and isinstance(shapes[name][i], int)
+                    if not follows and name not in recipe.outputs:
+                        raise InputError(f"Axis {i} of the input {name} must be one of the recipe's axes, or fixed.")
+                    shapes[name][i] = axis if follows else f"{name}_{i}"
+    ports = {name: Port(name, tuple(shapes[name]), str(x.dtype).removeprefix("torch.")) for name, x in base.items()}
+    inputs = tuple(port for name, port in ports.items() if name not in recipe.outputs)
+    ranges = {
+        axis: Range(least, least, max(min(most, plan.max_batch), model.sizes[axis]))
+        if axis == BATCH
+        else Range(least, (least + most) // 2, most)
+        for axis, (least, most) in recipe.axes.items()
+    }
+    if unused := [axis for axis in ranges if not any(axis in port.shape for port in inputs)]:
+        raise InputError(f"No input of the recipe changes with its axis {unused[0]!r}.")
+    signature = Signature(inputs, tuple(ports[name] for name in recipe.outputs), ranges)
+    return [Graph("forward", model, signature, plain=False, inputs=tuple(base[port.name] for port in inputs))]

@@ -1,0 +1,136 @@
+"""A user's own model, described in a few lines."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from genexport.errors import GenexportError, InputError, first_line
+from genexport.reference.loading import Loaded, Loader, Source, Weights, as_float32, fill, open_checkpoint
+from genexport.reference.locating import importable, recipe_file
+from genexport.reference.settings import read_config
+
+NOISE_KINDS = ("uniform", "normal")
+DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # (weights, **settings) -> the module. Sizes may be read from the weights, which genexport then loads.
+    build: Callable[..., nn.Module]
+    # (module, **axis sizes) -> random inputs by name, in the order of `forward`.
+    inputs: Callable[..., Mapping[str, Tensor]]
+    outputs: Sequence[str] = ("output",)
+    # Each dynamic axis, with its least and most size. The one named "batch" holds independent rows.
+    axes: Mapping[str, tuple[int, int]] = field(default_factory=lambda: {"batch": (1, 64)})
+    # Inputs that are drawn afresh at each step, each "uniform" or "normal".
+    noise: Mapping[str, str] = field(default_factory=dict)
+    # Inputs that start as zeros, each with the output that feeds it at the next step.
+    state: Mapping[str, str] = field(default_factory=dict)
+    # Outputs that are logits along their last axis, so that a lower precision is judged by KL divergence.
+    logits: Sequence[str] = ()
+
+
+class RecipeModule(nn.Module):
+    """The user's module, taking its inputs in order and always returning a tuple."""
+
+    def __init__(self, module: nn.Module, recipe: Recipe) -> None:
+        super().__init__()
+        self.module, self.recipe = module, recipe
+        # Distinct, and above 1 where that is allowed, so that each axis can be told from the others.
+        self.sizes = {axis: min(max(least, 2 + i), most) for i, (axis, (least, most)) in enumerate(recipe.axes.items())}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        result = self.module(*inputs)
+        if isinstance(result, Mapping):
+            return tuple(result[name] for name in self.recipe.outputs)
+        return (result,) if isinstance(result, Tensor) else tuple(result)
+
+    def example(self, seed: int = 0, **sizes: int) -> dict[str, Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return {name: x.cpu() for name, x in self.recipe.inputs(self.module, **self.sizes | sizes).items()}
+
+    def check(self) -> None:
+        recipe, inputs = self.recipe, self.example()
+        with torch.no_grad():
+            results = self(*inputs.values())
+        if len(results) != len(recipe.outputs):
+            raise InputError(f"The module returns {len(results)} outputs, but the recipe names {len(recipe.outputs)}.")
+        outputs = dict(zip(recipe.outputs, results, strict=True))
+        for names, known in (
+            ([*recipe.noise, *recipe.state], inputs),
+            ([*recipe.state.values(), *recipe.logits], outputs),
+        ):
+            if unknown := [name for name in names if name not in known]:
+                raise InputError(f"The recipe refers to {unknown[0]!r}, which is not among {', '.join(known)}.")
+        for name, x in (*inputs.items(), *outputs.items()):
+            if not name.isidentifier() or x.dtype not in DTYPES or (name in inputs and name in outputs):
+                raise InputError(
+                    f"{name!r} ({x.dtype}) needs a plain name of its own, and float32, int64, int32 or bool."
+                )
+        if unknown := [kind for kind in recipe.noise.values() if kind not in NOISE_KINDS]:
+            raise InputError(f"Noise is {' or '.join(NOISE_KINDS)}, not {unknown[0]!r}.")
+
+
+def import_recipe(name: str, root: Path) -> Recipe:
+    try:
+        with importable(root):
+            recipe = resolve_name(name)
+    except Exception as error:  # the user's module can fail in any way
+        raise InputError(
+            f"The recipe {name} cannot be imported: {type(error).__name__}: {first_line(error)}"
+        ) from error
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"{name} is a {type(recipe).__name__}, not a genexport.Recipe.")
+    return recipe
+
+
+def assembled(recipe: Recipe, weights: Weights, settings: Mapping[str, Any]) -> RecipeModule:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            module = recipe.build(weights, **settings)
+        wrapped = RecipeModule(fill(module.float(), weights), recipe).eval()
+        wrapped.check()
+    except GenexportError:
+        raise
+    except Exception as error:  # the user's code can fail in any way
+        raise InputError(f"The recipe failed on these weights: {type(error).__name__}: {first_line(error)}") from error
+    return wrapped
+
+
+class RecipeLoader(Loader):
+    def load(self, source: Source) -> Loaded:
+        if source.preset or source.head:
+            raise InputError("A recipe takes --config and --set, but no --preset or --head.")
+        recipe, file = import_recipe(str(self.recipe), source.root), recipe_file(str(self.recipe), source.root)
+        checkpoint, given = open_checkpoint(source), source.config or {}
+        settings = dict(given if isinstance(given, Mapping) else read_config(Path(given)))
+        try:
+            settings |= {key: yaml.safe_load(x) if isinstance(x, str) else x for key, x in source.settings.items()}
+            settings = json.loads(json.dumps(settings))
+        except (yaml.YAMLError, TypeError) as error:
+            raise InputError(f"A recipe's settings must be plain JSON values: {first_line(error)}") from error
+        weights = as_float32(checkpoint.tensors, checkpoint.name)
+        config = {
+            "recipe": self.recipe,
+            "recipe_sha256": file and hashlib.sha256(file.read_bytes()).hexdigest(),
+            "settings": settings,
+        }
+        config |= {"noise": dict(recipe.noise), "state": dict(recipe.state)}
+        return Loaded(assembled(recipe, weights, settings), config, weights, f"the recipe {self.recipe}")
+
+    def build(self, config: Mapping[str, Any], weights: Weights) -> nn.Module:
+        if self.recipe is None:
+            raise InputError(
+                f"This bundle was made with the recipe {config['recipe']!r}, and genexport never imports code that a "
+                f"bundle names.\nIf you trust it, give it with --recipe, or list the bundle in genexport.toml."
+            )
+        return assembled(import_recipe(self.recipe, Path()), weights, config["settings"])

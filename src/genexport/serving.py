@@ -1,0 +1,61 @@
+"""Writes a model repository for NVIDIA Triton Inference Server."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from genexport.atomic import PARTIAL
+from genexport.errors import InputError
+from genexport.exporter.triton import ENTRY, Serving, config_text, write_model
+from genexport.loading import by_preference
+from genexport.registry import model_named, one_of, resolve
+from genexport.runtime.bundle import Bundle
+
+
+def _is_ours(folder: Path) -> bool:
+    entry = folder / "1" / "model.py"
+    only_ours = {path.name for path in folder.iterdir()} == {"1", "config.pbtxt"} if folder.is_dir() else False
+    return only_ours and entry.is_file() and entry.read_bytes().startswith(ENTRY.splitlines()[0].encode())
+
+
+def write_repository(
+    bundles: Sequence[Path], repository: Path, format: str | None, precision: str | None, serving: Serving, force: bool
+) -> list[str]:
+    """Returns the models' names. Models of other names stay as they are."""
+    one_of(serving.device, ("cpu", "cuda"), "device")
+    models = {}
+    for folder in bundles:
+        bundle = Bundle(folder)
+        bundle.require_whole()
+        artifacts = by_preference(bundle.select(format, precision))
+        usable = [
+            a
+            for a in artifacts
+            if a.details.get("device", "cuda" if a.format == "tensorrt" else None) in (None, serving.device)
+        ]
+        if not usable:
+            raise InputError(f"{folder} holds nothing that runs on {serving.device}.\nChoose another --device.")
+        service, artifact = resolve(model_named(bundle.manifest.model).service), usable[0]
+        signatures = {name: graph.signature for name, graph in artifact.graphs.items()}
+        interface = service.interface(bundle.manifest.config, signatures)
+        if odd := [port.name for side in interface for port in side if not port.name.isidentifier()]:
+            raise InputError(f"{folder} has a port named {odd[0]!r}, which Triton cannot take.")
+        stem = re.sub(r"[^A-Za-z0-9_.-]", "_", folder.resolve().name).lstrip(".") or "model"
+        for name, decoupled in [(stem, False), *([(f"{stem}_stream", True)] if service.streams else [])]:
+            if name in models:
+                raise InputError(f"Two bundles would both be served as {name}.\nRename one of their folders.")
+            if (repository / name).exists() and not (force and _is_ours(repository / name)):
+                advice = "Replace it with --force." if _is_ours(repository / name) else "genexport did not write it."
+                raise InputError(f"{repository / name} exists. {advice}")
+            models[name] = bundle, artifact, config_text(interface, artifact, serving, decoupled)
+
+    repository.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=repository) as scratch:
+        for name, parts in models.items():
+            write_model(Path(scratch, "new", name), *parts)
+        for name in models:
+            if (repository / name).exists():
+                (repository / name).rename(Path(scratch, f"old-{name}"))
+            Path(scratch, "new", name).rename(repository / name)
+    return list(models)

@@ -1,0 +1,18 @@
+"""What one check found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool
+    detail: str
+    error: float | None = None
+    tolerance: float | None = None
+    where: dict[str, Any] = field(default_factory=dict)  # the first place that is out of tolerance
+    excused: int = 0  # draws whose noise lies within rounding of a boundary
+    inputs: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    exhibits: dict[str, Any] = field(default_factory=dict, repr=False)  # for the HTML report
