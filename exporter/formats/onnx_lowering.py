@@ -15,7 +15,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from genexport.exporter.formats.onnx_operators import ELEMENT_TYPES, OPERATORS
 from genexport.exporter.graph import Graph, Loop, replaced
@@ -60,6 +60,12 @@ for _name in ("add", "sub", "mul", "truediv", "neg", "lt", "gt", "matmul", "geti
     setattr(Value, f"__r{_name}__", partialmethod(Value._operator, _name, True))
 
 
+def _example(x: Any) -> Any:
+    if isinstance(x, slice):
+        return slice(_example(x.start), _example(x.stop))
+    return x.example if isinstance(x, Value) else x
+
+
 class Scope:
     """One ONNX graph or loop body being written. All scopes of a model share names and constants."""
 
@@ -71,7 +77,7 @@ class Scope:
 
     def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record one PyTorch call, and compute its example."""
-        examples, keywords = tree_map_only(Value, lambda value: value.example, (args, kwargs))
+        examples, keywords = tree_map(_example, (args, kwargs))
         example = function(*examples, **keywords)
         names = OPERATORS[name](self, *args, **kwargs)
         if isinstance(names, list):

@@ -20,8 +20,8 @@ ELEMENT_TYPES = {
 }
 # Calls that are one node with the same operands.
 DIRECT = {
-    "abs": "Abs", "add": "Add", "exp": "Exp", "gelu": "Gelu", "gt": "Greater", "log": "Log", "lt": "Less",
-    "matmul": "MatMul", "maximum": "Max", "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
+    "abs": "Abs", "add": "Add", "ceil": "Ceil", "minimum": "Min", "exp": "Exp", "gelu": "Gelu", "gt": "Greater", "log": "Log", "lt": "Less",
+    "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
     "sigmoid": "Sigmoid", "sign": "Sign", "sub": "Sub", "tanh": "Tanh", "truediv": "Div", "where": "Where",
 }  # fmt: skip
 
@@ -58,6 +58,12 @@ def to(scope: "Scope", x: "Value", dtype: torch.dtype) -> str:
 
 def addmm(scope: "Scope", addend: Any, x: "Value", weight: torch.Tensor, beta: float = 1.0) -> str:
     return scope.node("Gemm", x, weight, addend, beta=float(beta))
+
+
+def matmul(scope: "Scope", a: Any, b: Any) -> str:
+    """ONNX Runtime starts a Gemm faster than a MatMul, and fuses an activation into it."""
+    flat = a.dtype == torch.float32 and all(getattr(x, "example", x).dim() == 2 for x in (a, b))
+    return scope.node("Gemm" if flat else "MatMul", a, b)
 
 
 def cat(scope: "Scope", parts: Sequence["Value"], dim: int = 0) -> str:
@@ -133,7 +139,7 @@ def layer_norm(scope: "Scope", x: "Value", shape: Sequence[int], weight: Any, bi
 OPERATORS: dict[str, Callable[..., str | list[str]]] = {
     **{name: partial(_direct, kind) for name, kind in DIRECT.items()},
     **{f.__name__: f for f in (to, addmm, cat, chunk, split, getitem, size, reshape, flatten, permute, pad, clamp)},
-    **{f.__name__: f for f in (cumsum, gather, embedding, layer_norm)},
+    **{f.__name__: f for f in (matmul, cumsum, gather, embedding, layer_norm)},
     "addmm_": addmm,
     "long": partial(to, dtype=torch.int64),
     "softmax": partial(_along, "Softmax"),

@@ -46,7 +46,7 @@ MODELS = {
     ),
     "pixelloss": Model(
         "reference.pixelloss.loader:PixelLossLoader",
-        "exporter.pixelloss:graphs",
+        "exporter.pixelloss.graphs:graphs",
         "runtime.pixelloss:PixelLossDriver",
         "validation.pixelloss:PixelLossSuite",
         "runtime.serving:PixelLossService",

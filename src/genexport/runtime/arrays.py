@@ -27,13 +27,15 @@ class Arrays:
         self.caller_device = getattr(example, "device", None) if is_tensor(example) else None
         stays = session_device == "cuda" and str(self.caller_device).startswith("cuda")
         self.xp, self.device = (namespace(example), self.caller_device) if stays else (np, "cpu")
+        self.float32 = self.xp.float32 if stays else np.dtype(np.float32)
 
     def floats(self, x: Array, name: str) -> Array:
         """A finite float32 array."""
         if is_tensor(x):
             x = x.detach().float().to(self.device)
         try:
-            if self.xp is np or not is_tensor(x):
+            ready = is_tensor(x) != (self.xp is np) and getattr(x, "dtype", None) is self.float32
+            if not ready:
                 with np.errstate(over="ignore"):
                     x = self.move(np.asarray(x).astype(np.float32, casting="same_kind", copy=False))
         except (TypeError, ValueError) as error:

@@ -1,5 +1,8 @@
 """Noise drawn on the host, so that a seed means the same on every format and device."""
 
+import os
+from functools import cache
+
 import numpy as np
 
 from genexport.errors import InputError
@@ -8,12 +11,18 @@ from genexport.runtime.arrays import Array
 _MARGIN = 2.0**-24  # the gap between 1 and the float32 below it
 
 
+@cache
+def _unseeded(process: int) -> np.random.Generator:
+    """Seeding takes as long as sampling a pixel, so it is done once; and again in a forked child."""
+    return np.random.default_rng()
+
+
 def generator(seed: int | None, noise: object = None) -> np.random.Generator:
     if seed is not None and noise is not None:
         raise InputError("Give a seed or noise, not both.")
     if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
         raise InputError(f"A seed is a whole number from 0 up, not {seed!r}.")
-    return np.random.default_rng(seed)
+    return _unseeded(os.getpid()) if seed is None else np.random.default_rng(seed)
 
 
 def open_unit(uniform: np.ndarray) -> np.ndarray:

@@ -10,7 +10,6 @@ from genexport.errors import InputError
 from genexport.runtime.arrays import Array, Arrays
 from genexport.runtime.driver import Driver
 from genexport.runtime.noise import generator, open_unit, require_noise
-from genexport.runtime.signature import BATCH
 
 PIXEL_MEAN = (0.485, 0.456, 0.406)
 PIXEL_STD = (0.229, 0.224, 0.225)
@@ -75,7 +74,8 @@ class PixelLossDriver(Driver):
             noise = arrays.move(open_unit(generator(seed, noise).random((pixels, 3))))
         else:
             require_noise(noise := arrays.floats(noise, "noise"), (pixels, 3), uniform_columns=3)
-        inputs = {name: arrays.zeros(pixels) + value for name, value in settings.items()}
+        columns = arrays.move(np.array(list(settings.values()), np.float32).repeat(pixels).reshape(3, pixels))
+        inputs = dict(zip(settings, columns, strict=True))
         return Draws(*map(arrays.returned, self.sample_rows(arrays, inputs | {"cond": cond, "noise": noise})))
 
     def sample_rows(self, arrays: Arrays, inputs: dict[str, Array]) -> Draws:
@@ -125,18 +125,19 @@ class PixelLossDriver(Driver):
     def _in_pieces(
         self, graph: str, arrays: Arrays, inputs: dict[str, Array], names: Sequence[str], rows_each: int
     ) -> list[Array]:
-        signature = self.signatures[graph]
-        batch = signature.sizes(inputs)[BATCH]
+        signature, batch = self.signatures[graph], inputs["cond"].shape[-2]
         rows = batch * rows_each
         count = -(-rows // (CACHE_ROWS if self.workers > 1 or self.threads == 1 else 4 * CACHE_ROWS))
         count = -(-rows // GPU_ROWS) if self.device == "cuda" else count
         if rows >= 16 * self.workers:
             count += -count % self.workers
         session = self.session(graph, one_core=True)
+        if count == 1:
+            outputs = session.run(inputs)
+            return [outputs[name] for name in names]
 
         def work(i: int) -> list[Array]:
-            piece = inputs if count == 1 else signature.rows(inputs, batch * i // count, batch * (i + 1) // count)
-            outputs = session.run(piece)
+            outputs = session.run(signature.rows(inputs, batch * i // count, batch * (i + 1) // count))
             return [outputs[name] for name in names]
 
         return [arrays.join(list(parts)) for parts in zip(*self.spread(work, range(count)), strict=True)]

@@ -1,19 +1,14 @@
-"""The graphs of PixelLoss: three tokens in all, each computed once, where the eager sampler computes twelve."""
+"""The transformer, a token at a time: three tokens in all, where the eager sampler computes twelve."""
 
-import copy
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from genexport.exporter.graph import Affine, Constants, Graph, Plan
+from genexport.exporter.graph import Affine, Constants
 from genexport.reference.pixelloss.layers import CausalBlock
-from genexport.reference.pixelloss.model import LEVELS, NORM_EPS, PixelLoss, guide
-from genexport.reference.sampling import pick
-from genexport.runtime.signature import BATCH, Port, Range, Signature
-
-PIXELS_PER_BATCH_ROW = 64  # --max-batch counts utterances; a pixel is far smaller
+from genexport.reference.pixelloss.model import NORM_EPS, PixelLoss
 
 
 def _after_norm(norm: nn.Module, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,64 +128,3 @@ class Network(Constants):
         return logits
 
 
-class Predict(nn.Module):
-    """(target, cond) -> (logits, ids, each row's loss, the mean loss)."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, target: Tensor, cond: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        ids = ((target * self.network.std + self.network.mean) * 255.0).round().long()
-        # ONNX would read a negative index from the end; an index past the end fails in every format.
-        ids = torch.where(ids < 0, LEVELS, ids)
-        red, memories = self.network.first(cond)
-        later = [self.network.next(colour, ids[:, colour - 1 : colour].squeeze(1), memories) for colour in (1, 2)]
-        logits = torch.cat([red, *later], 1).reshape(-1, 3, LEVELS)
-        log_probs = logits.log_softmax(-1).gather(2, ids.unsqueeze(2))
-        return logits, ids, -log_probs.squeeze(2).mean(1)
-
-
-class Sample(nn.Module):
-    """All three draws. `cond` has two branches for guidance, or one, which then guides itself: no branch is frozen."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(
-        self, cond: Tensor, noise: Tensor, temperature: Tensor, cfg: Tensor, filter_threshold: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        temperature, cfg, filter_threshold = (x.unsqueeze(1) for x in (temperature, cfg, filter_threshold))
-        branches, every_row = cond.size(0), (cond[:, :, :1] * 0.0).long()
-        logits, memories = self.network.first(cond.flatten(0, 1))
-        draws: list[Tensor] = []
-        chosen = []
-        for colour, uniform in enumerate(noise.chunk(3, 1)):
-            if colour:
-                logits = self.network.next(colour, (every_row + draws[-1]).reshape(-1), memories)
-            logits = logits.reshape(branches, -1, LEVELS) * temperature
-            probabilities = guide(logits[:1].squeeze(0), logits[-1:].squeeze(0), cfg, filter_threshold).softmax(-1)
-            draws.append(pick(probabilities, uniform))
-            chosen.append(probabilities.gather(1, draws[-1]))
-        ids = torch.cat(draws, 1)
-        return (ids.to(torch.float32) / 255.0 - self.network.mean) / self.network.std, ids, torch.cat(chosen, 1).log()
-
-
-def graphs(model: PixelLoss, plan: Plan) -> list[Graph]:
-    network = Network(copy.deepcopy(model).double().requires_grad_(False))
-    channels, most = model.config.c_channels, plan.max_batch * PIXELS_PER_BATCH_ROW
-    batch = Range(1, min(256, most), most)
-    ids = Port("ids", (BATCH, 3), "int64")
-    predict = Signature(
-        (Port("target", (BATCH, 3)), Port("cond", (BATCH, channels))),
-        (Port("logits", (BATCH, 3, LEVELS)), ids, Port("loss", (BATCH,))),
-        {BATCH: batch},
-    )
-    settings = (Port(name, (BATCH,)) for name in ("temperature", "cfg", "filter_threshold"))
-    sample = Signature(
-        (Port("cond", ("branches", BATCH, channels)), Port("noise", (BATCH, 3)), *settings),
-        (Port("pixels", (BATCH, 3)), ids, Port("log_probs", (BATCH, 3))),
-        {BATCH: batch, "branches": Range(1, 2, 2)},
-    )
-    return [Graph("predict", Predict(network), predict), Graph("sample", Sample(network), sample)]

@@ -1,0 +1,101 @@
+"""PixelLoss's two graphs and their ports."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from genexport.exporter.graph import Affine, Graph, Plan
+from genexport.exporter.pixelloss.network import Network
+from genexport.reference.pixelloss.model import LEVELS, PixelLoss
+from genexport.runtime.signature import BATCH, Port, Range, Signature
+
+PIXELS_PER_BATCH_ROW = 64  # --max-batch counts utterances; a pixel is far smaller
+GROUP = 16
+
+
+class Predict(nn.Module):
+    """(target, cond) -> (logits, ids, each row's loss)."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, target: Tensor, cond: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ids = ((target * self.network.std + self.network.mean) * 255.0).round().long()
+        # ONNX would read a negative index from the end; an index past the end fails in every format.
+        ids = torch.where(ids < 0, LEVELS, ids)
+        red, memories = self.network.first(cond)
+        later = [self.network.next(colour, ids[:, colour - 1 : colour].squeeze(1), memories) for colour in (1, 2)]
+        logits = torch.cat([red, *later], 1).reshape(-1, 3, LEVELS)
+        log_probs = logits.log_softmax(-1).gather(2, ids.unsqueeze(2))
+        return logits, ids, -log_probs.squeeze(2).mean(1)
+
+
+class Pick(nn.Module):
+    """reference.sampling.pick for 256 levels. Its running sum is two small products, across and within groups of 16."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        ones = torch.ones(GROUP, GROUP)
+        self.before_group = Affine(-0.5 * ones.triu(1).repeat_interleave(GROUP, 0), exact=True)
+        self.within_group = Affine(-0.5 * ones.triu(), exact=True)
+
+    def forward(self, probabilities: Tensor, uniform: Tensor) -> Tensor:
+        # Half of (uniform - running sum) lies between -1 and 1, so its ceiling is 1 exactly for each level passed.
+        left = self.before_group(probabilities, uniform, keep=0.5).reshape(-1, 1)
+        left = self.within_group(probabilities.reshape(-1, GROUP), left).reshape(-1, LEVELS)
+        passed: Tensor = left.ceil().sum(1, keepdim=True)
+        return passed.clamp(max=LEVELS - 1.0).long()
+
+
+def _guide(cond: Tensor, uncond: Tensor, excess: Tensor, threshold: Tensor) -> Tensor:
+    """The eager `guide`, rearranged into fewer passes. `excess` is cfg - 1."""
+    gap, gap_of_peaks = cond - uncond, cond.amax(1, keepdim=True) - uncond.amax(1, keepdim=True)
+    return cond + excess * torch.where(cond.softmax(1) < threshold, torch.minimum(gap, gap_of_peaks), gap)
+
+
+class Sample(nn.Module):
+    """All three draws. `cond` has two branches for guidance, or one, which then guides itself: no branch is frozen."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network, self.pick = network, Pick()
+
+    def forward(
+        self, cond: Tensor, noise: Tensor, temperature: Tensor, cfg: Tensor, filter_threshold: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        temperature, excess, threshold = (x.unsqueeze(1) for x in (temperature, cfg - 1.0, filter_threshold))
+        pixels, every_row = cond.size(1), (cond[:, :, :1] * 0.0).long()
+        last_branch = -pixels
+        logits, memories = self.network.first(cond.flatten(0, 1))
+        draws: list[Tensor] = []
+        chosen = []
+        for colour, uniform in enumerate(noise.chunk(3, 1)):
+            if colour:
+                logits = self.network.next(colour, (every_row + draws[-1]).reshape(-1), memories)
+            guided = _guide(logits[:pixels] * temperature, logits[last_branch:] * temperature, excess, threshold)
+            probabilities = guided.softmax(1)
+            draws.append(self.pick(probabilities, uniform))
+            chosen.append(probabilities.gather(1, draws[-1]))
+        ids = torch.cat(draws, 1)
+        return (ids.to(torch.float32) / 255.0 - self.network.mean) / self.network.std, ids, torch.cat(chosen, 1).log()
+
+
+def graphs(model: PixelLoss, plan: Plan) -> list[Graph]:
+    network = Network(copy.deepcopy(model).double().requires_grad_(False))
+    channels, most = model.config.c_channels, plan.max_batch * PIXELS_PER_BATCH_ROW
+    batch = Range(1, min(256, most), most)
+    ids = Port("ids", (BATCH, 3), "int64")
+    predict = Signature(
+        (Port("target", (BATCH, 3)), Port("cond", (BATCH, channels))),
+        (Port("logits", (BATCH, 3, LEVELS)), ids, Port("loss", (BATCH,))),
+        {BATCH: batch},
+    )
+    settings = (Port(name, (BATCH,)) for name in ("temperature", "cfg", "filter_threshold"))
+    sample = Signature(
+        (Port("cond", ("branches", BATCH, channels)), Port("noise", (BATCH, 3)), *settings),
+        (Port("pixels", (BATCH, 3)), ids, Port("log_probs", (BATCH, 3))),
+        {BATCH: batch, "branches": Range(1, 2, 2)},
+    )
+    return [Graph("predict", Predict(network), predict), Graph("sample", Sample(network), sample)]
