@@ -32,8 +32,10 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int, turn: floa
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for round_number in range(rounds + 1):
         for name, contender in contenders.items():
+            time.sleep(turn / 2)  # for the last contender's threads to stop spinning
             calls: list[float] = []
-            while sum(calls) < turn:
+            end = time.perf_counter() + turn
+            while not calls or time.perf_counter() < end:
                 start = time.perf_counter()
                 contender()
                 if torch.cuda.is_initialized():

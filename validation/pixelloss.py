@@ -100,7 +100,7 @@ class PixelLossSuite(Suite):
     def _sample(self, driver: PixelLossDriver) -> Outcome:
         random, outcomes = self.random("sample"), []
         for *settings, pixels in SETTINGS:
-            pixels = pixels if driver.precision == "fp32" else 200  # the gate is a mean
+            pixels = pixels if driver.precision == "fp32" else 400  # the gate is a mean
             outcomes += self._judge(
                 driver, self._conditions(random, pixels * (1 + (settings[1] != 1))), random, *settings
             )

@@ -55,7 +55,7 @@ class Value:
         return self.scope.call(name, getattr(operator, name), *operands)
 
 
-for _name in ("add", "sub", "mul", "truediv", "neg", "lt", "gt", "matmul", "getitem"):
+for _name in ("add", "sub", "mul", "truediv", "neg", "lt", "getitem"):
     setattr(Value, f"__{_name}__", partialmethod(Value._operator, _name, False))
     setattr(Value, f"__r{_name}__", partialmethod(Value._operator, _name, True))
 

@@ -20,8 +20,8 @@ ELEMENT_TYPES = {
 }
 # Calls that are one node with the same operands.
 DIRECT = {
-    "abs": "Abs", "add": "Add", "ceil": "Ceil", "minimum": "Min", "exp": "Exp", "gelu": "Gelu", "gt": "Greater", "log": "Log", "lt": "Less",
-    "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
+    "abs": "Abs", "add": "Add", "ceil": "Ceil", "exp": "Exp", "gelu": "Gelu", "log": "Log", "lt": "Less",
+    "minimum": "Min", "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
     "sigmoid": "Sigmoid", "sign": "Sign", "sub": "Sub", "tanh": "Tanh", "truediv": "Div", "where": "Where",
 }  # fmt: skip
 

@@ -1,6 +1,7 @@
 """Writes graphs as TorchScript: scripted loops around traced bodies."""
 
 import io
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -63,5 +64,8 @@ class TorchScriptWriter(Writer):
         content = io.BytesIO()
         with quiet_torch(graph, "TorchScript"):
             torch.jit.save(_traced(module, graph.example()), content)
-        (folder / f"{stem}.pt").write_bytes(content.getbuffer())
+        with zipfile.ZipFile(content) as saved, zipfile.ZipFile(folder / f"{stem}.pt", "w") as archive:
+            for entry in saved.infolist():
+                if not entry.filename.endswith(".debug_pkl"):  # stack traces, with the paths of this machine
+                    archive.writestr(zipfile.ZipInfo(entry.filename), saved.read(entry), entry.compress_type)
         return GraphFile(f"{stem}.pt", graph.signature)

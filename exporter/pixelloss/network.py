@@ -21,7 +21,7 @@ def _normalise(x: Tensor, width: int) -> Tensor:
 
 
 class Memory:
-    """What a block keeps of earlier tokens. Keys and values are relative to the first token's, whose score is then 0."""
+    """What a block keeps of earlier tokens. Keys and values are relative to the first, whose score is then 0."""
 
     def __init__(self, origin: list[Tensor], attended: Tensor) -> None:
         self.origin, self.attended = origin, attended
@@ -126,5 +126,3 @@ class Network(Constants):
             x = cast(Block, block).next(x, previous_ids, memory)
         logits: Tensor = self.heads[colour](_normalise(x, self.width))
         return logits
-
-

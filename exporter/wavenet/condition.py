@@ -53,7 +53,7 @@ class BandMixingStretch(Constants):
 class Condition(Constants):
     """mel (batch, bands, frames + 2 * pad) -> (frames * hop, batch, bands + speaker channels).
 
-    `mask` (batch, frames + 2 * pad) is 0 outside the utterance, so that any window of a mel gives the whole mel's values.
+    `mask` (batch, frames + 2 * pad) is 0 outside the utterance, so that a window gives the whole mel's values.
     """
 
     conv_in: Tensor

@@ -19,7 +19,7 @@ from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
 
 CHUNK = 64
-# Up to this many weights in a tap, a node costs more than reading the tap again, so a layer's past taps share a product.
+# Up to this many weights in a tap, a node costs more than reading the tap again, so past taps share a product.
 SMALL_TAP = 64 * 1024
 EXTRAS = 2  # state beside the histories: the last draw, and the de-emphasis filter's last output
 RESULTS = 4  # audio, draws, choices, log-probabilities
@@ -138,7 +138,7 @@ class Block(Constants):
 
 
 class Chunk(nn.Module):
-    """Loops over blocks. Its state ends with the far layers' histories; if it has any, it covers `far_dilation` steps."""
+    """Loops over blocks. If there are far layers, their histories end its state, and it covers `far_dilation` steps."""
 
     def __init__(self, block: Block, plan: Plan) -> None:
         super().__init__()
@@ -165,7 +165,7 @@ class Chunk(nn.Module):
 
 
 class Generate(nn.Module):
-    """(condition, noise, state) -> (audio, draws, choices, log_probs, next state), for a multiple of `stride` samples."""
+    """(condition, noise, state) -> (audio, draws, choices, log_probs, next state). Takes multiples of `stride`."""
 
     def __init__(self, eager: WaveNet, plan: Plan) -> None:
         super().__init__()

@@ -28,7 +28,7 @@ def _bias(conv: nn.Module) -> Tensor:
 
 
 class Stage(nn.Module):
-    """One product towards a pre-activation, over `stretch` steps at a time: some taps, and in the first, the condition."""
+    """One product towards a pre-activation, for `stretch` steps: some taps, and in the first, the condition."""
 
     def __init__(self, stretch: int, delays: list[int], weight: Tensor, bias: Tensor | None, halves: int) -> None:
         super().__init__()

@@ -20,8 +20,6 @@ from genexport.runtime.wavenet.rollout import Batch, Rollout, Utterance
 MAX_UTTERANCES = 65_536
 ROWS_PER_WORKER = 32
 ROWS_PER_GPU = 256
-SEGMENTS_PER_WORKER = 16
-ROUND_SAMPLES = 2**20  # how much of an utterance `parallel` holds at once
 
 Progress = Callable[[int], object]
 
@@ -159,28 +157,23 @@ class WaveNetDriver(Driver):
         """The audio of `generate(parallel=True)`, in order."""
         arrays = self.arrays(mel)
         mel, speaker = self.checked_mel(mel, arrays, "The mel"), _one_each(speaker, 1, "speaker")[0]
-        total, seeds, ending = mel.shape[1] * self.hop_size, generator(seed), None
-        rounds = -(-total // ROUND_SAMPLES)
-        for i in range(rounds):
-            # The cuts do not depend on the machine, so a seed gives the same audio everywhere.
-            bounds = segments.cut(total * i // rounds, total * (i + 1) // rounds, 2 * SEGMENTS_PER_WORKER)
+        seeds = generator(seed)
+
+        def generated(spans: list[tuple[int, int]]) -> list[Array]:
             rows = []
-            for first, last in itertools.pairwise(bounds):
+            for first, last in spans:
                 conditioner = self._conditioner(arrays, speaker).whole(mel)
-                conditioner.position = first - segments.lead_in(first)
+                conditioner.position = first
                 rows.append(Utterance(len(rows), conditioner, self._noise(arrays, int(seeds.integers(2**63))), last))
-            share = (bounds[-1] - bounds[0]) / sum(row.ready for row in rows)
+            share = (spans[-1][1] - spans[0][0]) / sum(row.ready for row in rows)
             parts: list[list[Array]] = [[] for _ in rows]
             for index, piece in self._run(rows, arrays):
                 parts[index].append(piece.audio)
                 progress(round(len(piece.audio) * share))
-            for audio in map(arrays.join, parts):
-                if ending is not None:
-                    yield segments.cross_fade(ending, audio[segments.WARM_UP :][: segments.FADE], arrays)
-                    audio = audio[segments.WARM_UP + segments.FADE :]
-                yield audio[: -segments.FADE]
-                ending = audio[-segments.FADE :]
-        yield ending
+            return [arrays.join(pieces) for pieces in parts]
+
+        rounds = segments.rounds(mel.shape[1] * self.hop_size)
+        return segments.joined(itertools.chain.from_iterable(map(generated, rounds)), arrays)
 
     def checked_mel(self, mel: Array, arrays: Arrays, name: str, may_be_empty: bool = False) -> Array:
         mel, bands = arrays.floats(mel, name), self.config["cin_channels"]

@@ -1,0 +1,207 @@
+"""Reproduces docs/performance.md: python benchmarks/compare.py [GROUP ...]
+
+Run it on an idle machine. Contenders take turns, so the ratios hold where the rates drift.
+"""
+
+import logging
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+import baselines
+import numpy as np
+import torch
+
+import genexport
+from genexport import reference
+from genexport.validation.benchmark import race
+
+WAVENETS = {
+    "24×128": {"layers": 24, "stacks": 4, "out_channels": 30},
+    "30×128 µ-law": {"layers": 30, "stacks": 3, "out_channels": 256, "input_type": "mulaw-quantize"},
+    "24×512": {
+        "layers": 24,
+        "stacks": 4,
+        "out_channels": 30,
+        "residual_channels": 512,
+        "gate_channels": 512,
+        "skip_out_channels": 256,
+    },
+}
+HEADS = {"PixelLoss 3×128": (512, 128, 3, 4), "PixelLoss 1×64": (256, 64, 1, 4)}
+SETTINGS = (1.02, 6.5, 1e-4)
+SCRATCH = tempfile.TemporaryDirectory()
+COMMAND = [sys.executable, "-m", "genexport"]
+
+
+@cache
+def eager(name):
+    torch.manual_seed(0)
+    if name in HEADS:
+        return reference.PixelLoss(*HEADS[name]).eval().requires_grad_(False)
+    sizes = {"residual_channels": 128, "gate_channels": 256, "skip_out_channels": 128, "cin_pad": 2} | WAVENETS[name]
+    model = reference.WaveNet(reference.WaveNetConfig("r9y9-0.2", sample_rate=22050, **sizes)).eval()
+    model.make_generation_fast_()
+    return model.requires_grad_(False)
+
+
+def kind(name):
+    return "pixelloss" if name in HEADS else "wavenet"
+
+
+@cache
+def bundle(name, format="onnx", precision="fp32"):
+    return genexport.export(kind(name), eager(name), format, tempfile.mkdtemp(dir=SCRATCH.name), precision=precision)
+
+
+def mels(batch, frames):
+    return np.random.default_rng(0).standard_normal((batch, 80, frames), np.float32)
+
+
+def compare(title, target, ours, *others, rounds=7):
+    """Each contender is (items, function). The best of the others is the baseline."""
+    contenders = (ours, *others)
+    seconds = race({i: function for i, (_, function) in enumerate(contenders)}, rounds)
+    rate, *rates = (items / statistics.median(seconds[i]) for i, (items, _) in enumerate(contenders))
+    ratio, goal = rate / max(rates), f"{target:g}" if target else ""
+    print(f"| {title} | {rate:,.0f} | {max(rates):,.0f} | {ratio:.2f} | {goal} |", flush=True)
+
+
+def generation(model, batch, frames):
+    return batch * frames * 256, partial(model.generate_batch, list(mels(batch, frames)), seed=0)
+
+
+def eager_generation(name, device="cpu"):
+    return 256, lambda: eager(name).generate(torch.tensor(mels(1, 1), device=device))
+
+
+def wavenet():
+    for name, targets in zip(WAVENETS, ({1: 2, 32: 2}, {1: 3.5, 32: 8}, {1: 1.6, 8: 1.6}), strict=True):
+        for batch, target in targets.items():
+            loops = [(64 * batch, loop) for loop in baselines.step_loops(eager(name), batch, 64)]
+            ours = generation(genexport.load(bundle(name)), batch, 8 if batch == 1 and "128" in name else 2)
+            compare(f"{name}, batch {batch}, over a one-step ONNX loop", target, ours, *loops)
+
+
+def pixelloss():
+    for name, most in zip(HEADS, (12, 10), strict=True):
+        model, stock = genexport.load(bundle(name)), baselines.frozen_sampler(eager(name), SETTINGS)
+        for pixels, targets in {1: (2.5, 12), 256: (5, 8), 4096: (6, most)}.items():
+            cond = torch.randn(2 * pixels, HEADS[name][0])
+            ours = pixels, partial(model.sample, [cond.numpy()], *SETTINGS)
+            rivals = {
+                "a stock export": partial(stock, cond.numpy()),
+                "eager": partial(eager(name).sample, [cond], *SETTINGS),
+            }
+            for (rival, function), target in zip(rivals.items(), targets, strict=True):
+                compare(f"{name}, {pixels} pixels, over {rival}", target, ours, (pixels, function))
+
+
+def forward():
+    for name, batch, frames in (
+        ("24×128", 1, 4),
+        ("24×128", 1, 86),
+        ("24×128", 8, 32),
+        ("30×128 µ-law", 2, 40),
+        ("24×512", 2, 16),
+    ):
+        inputs = torch.randn(batch, eager(name).config.in_channels, frames * 256), torch.tensor(mels(batch, frames + 4))
+        pair = [
+            (batch * frames * 256, partial(model, *inputs)) for model in (genexport.load(bundle(name)), eager(name))
+        ]
+        compare(f"{name} `forward`, {batch} × {frames * 256:,} samples, over eager", 2, *pair, rounds=5)
+    for name in HEADS:
+        for method, rows in (("predict", 1), ("predict", 4096), ("forward", 4096)):
+            inputs = torch.zeros(rows, 3), [torch.randn(rows, HEADS[name][0])]
+            pair = [
+                (rows, partial(getattr(model, method), *inputs))
+                for model in (genexport.load(bundle(name)), eager(name))
+            ]
+            compare(f"{name} `{method}`, {rows} rows, over eager", 2, *pair)
+
+
+def torchscript(device="cpu"):
+    targets = {"cpu": (3, 3), "cuda": (20, 5)}[device]
+    model = genexport.load(bundle("24×128", "torchscript"), device=device)
+    eager("24×128").to(device)
+    compare(
+        f"24×128 TorchScript on {device}, batch 1, over eager",
+        targets[0],
+        generation(model, 1, 8),
+        eager_generation("24×128", device),
+    )
+    for name in HEADS:
+        models = genexport.load(bundle(name, "torchscript"), device=device), eager(name).to(device)
+        for pixels in (1, 4096):
+            cond = [torch.randn(2 * pixels, HEADS[name][0], device=device)]
+            pair = [(pixels, partial(model.sample, cond, *SETTINGS)) for model in models]
+            compare(f"{name} TorchScript on {device}, {pixels} pixels, over eager", targets[1], *pair)
+
+
+def int8():
+    for name, batch, target in (("24×128", 32, 1.5), ("24×512", 32, 1.5), ("24×512", 1, 2.5)):
+        pair = [generation(genexport.load(bundle(name, "onnx", precision)), batch, 1) for precision in ("int8", "fp32")]
+        compare(f"{name} int8, batch {batch}, over fp32", target, *pair, rounds=4)
+
+
+def parallel():
+    ours = 1723 * 256, partial(genexport.load(bundle("24×128")).generate, mels(1, 1723)[0], seed=0, parallel=True)
+    loops = [(2048, loop) for loop in baselines.step_loops(eager("24×128"), 1, 2048)]
+    compare("24×128 `parallel`, 20 s, over a one-step ONNX loop at batch 1", 10, ours, *loops, rounds=3)
+
+
+def aoti():
+    pair = [generation(genexport.load(bundle("24×128", format)), 1, 4) for format in ("aoti", "onnx")]
+    compare("24×128 AOTInductor, batch 1, over our ONNX", None, *pair)
+
+
+def triton():
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from tritonclient.grpc import InferenceServerClient
+
+    from triton_server import serving, tensors
+
+    repository, name = Path(SCRATCH.name, "models"), bundle("24×128").name
+    subprocess.run([*COMMAND, "triton", bundle("24×128"), "-o", repository], check=True, capture_output=True)
+    with serving(repository) as address, InferenceServerClient(address) as client, ThreadPoolExecutor(16) as pool:
+
+        def ask(clients):
+            list(pool.map(lambda _: [client.infer(name, tensors(mel=mels(1, 4))) for _ in range(3)], range(clients)))
+
+        compare("24×128 in Triton, 16 clients over 1", 3, *((n * 3 * 1024, partial(ask, n)) for n in (16, 1)), rounds=3)
+
+
+def commands():
+    def timed(title, target, *arguments):
+        seconds = []
+        for _ in range(3):
+            start = time.perf_counter()
+            subprocess.run([*COMMAND, *arguments], check=True, capture_output=True, cwd=SCRATCH.name)
+            seconds.append(time.perf_counter() - start)
+        print(f"| {title} | {statistics.median(seconds):.2f} s | {target} s |", flush=True)
+
+    timed("`--help`", 0.5, "--help")
+    timed("`demo`", 60, "demo")
+    np.save(Path(SCRATCH.name, "frame.npy"), mels(1, 1)[0])
+    timed("`run`, one frame of the demo voice", 1.5, "run", "artifacts/demo/voice", "frame.npy", "-o", "a.wav")
+    for name, target in (("24×128", 30), ("24×512", 90), ("PixelLoss 3×128", 15)):
+        reference.save(eager(name), Path(SCRATCH.name, f"{name}.pt"))
+        timed(f"`onnx`, {name}, with validation", target, "onnx", kind(name), f"{name}.pt", "-o", name)
+    timed("`validate`, 24×128", 15, "validate", "24×128")
+
+
+GROUPS = {f.__name__: f for f in (wavenet, pixelloss, forward, torchscript, int8, parallel, commands)}
+OPTIONAL = {"aoti": aoti, "triton": triton, "cuda": partial(torchscript, "cuda")}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    print("| measurement | ours /s | baseline /s | ratio | target |")
+    for group in sys.argv[1:] or GROUPS:
+        (GROUPS | OPTIONAL)[group]()

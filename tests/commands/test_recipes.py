@@ -1,0 +1,139 @@
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import timm
+import torch
+from PIL import Image
+
+import genexport
+from support import ROOT, put_hashes_right, run
+
+SAMPLER = "recurrent_sampler:recipe"
+PLAIN = """
+import torch
+from genexport import Recipe
+
+def build(weights, hidden=6):
+    return torch.nn.Sequential(torch.nn.Conv1d(3, hidden, 3), torch.nn.Tanh(), torch.nn.Conv1d(hidden, 2, 1))
+
+recipe = Recipe(
+    build=build,
+    inputs=lambda module, batch, time: {"x": torch.randn(batch, 3, time)},
+    axes={"batch": (1, 8), "time": (4, 100)},
+)
+misnamed = Recipe(build, recipe.inputs, axes=recipe.axes, noise={"y": "uniform"})
+"""
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    run(sys.executable, ROOT / "examples" / "recurrent_sampler.py", path := tmp_path_factory.mktemp("sampler") / "s.pt")
+    return path
+
+
+@pytest.fixture
+def sampler(cli, trained):
+    shutil.copy(ROOT / "examples" / "recurrent_sampler.py", ".")
+    yield trained
+    sys.modules.pop("recurrent_sampler", None)
+
+
+@pytest.fixture
+def plain(cli):
+    Path("plain.py").write_text(PLAIN)
+    module = torch.nn.Sequential(torch.nn.Conv1d(3, 5, 3), torch.nn.Tanh(), torch.nn.Conv1d(5, 2, 1))
+    torch.save(module.state_dict(), "plain.pt")
+    yield module
+    sys.modules.pop("plain", None)
+
+
+@pytest.mark.parametrize(("format", "precision"), [("onnx", "fp32"), ("torchscript", "fp16"), ("onnx", "int8")])
+def test_the_recurrent_sampler_says_its_sentence(cli, sampler, format, precision):
+    assert "rollout" in cli(format, SAMPLER, sampler, "-o", "b", "--precision", precision).out
+    assert bytes(genexport.load("b").generate(19, seed=0)["token"][:, 0].tolist()) == b"the quick brown fox"
+    np.savez("start.npz", previous=np.zeros(2, int))
+    cli("run", "b", "start.npz", "-o", "out.npz", "--steps", 3, "--seed", 0)
+    assert bytes(np.load("out.npz")["token"][:, 1].tolist()) == b"the"
+
+
+def test_a_bundle_never_makes_us_import_its_recipe(cli, sampler):
+    Path("genexport.toml").write_text(
+        f'[[bundle]]\nname = "s"\nmodel = "{SAMPLER}"\ncheckpoint = "{sampler}"\nformats = ["onnx"]'
+    )
+    cli("build")
+    shutil.copytree("artifacts/s", "stranger")
+    del sys.modules["recurrent_sampler"]
+    genexport.load("stranger")
+    assert "--recipe" in cli("validate", "stranger", status=2).err and "recurrent_sampler" not in sys.modules
+    cli("validate", "stranger", "--recipe", SAMPLER)
+    cli("validate")
+    assert "onnx fp32 at batch 1" in cli("bench", "artifacts/s", "--batch", 1, "--rounds", 1).out
+    assert b"recurrent_sampler.py" not in Path("artifacts/s/forward.fp32.onnx").read_bytes()
+
+    model = onnx.load("stranger/forward.fp32.onnx")
+    next(node for node in model.graph.node if node.op_type == "Less").op_type = "Greater"
+    onnx.save(model, "stranger/forward.fp32.onnx")
+    put_hashes_right(Path("stranger"))
+    assert "rollout" in cli("validate", "stranger", "--recipe", SAMPLER, status=1).err
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript", "aoti", "tensorrt"])
+def test_a_plain_module_gets_every_format(cli, plain, format):
+    if format == "tensorrt" and not find_spec("tensorrt_rtx"):
+        pytest.skip("needs the tensorrt-rtx extra")
+    shown = cli(format, "plain:recipe", "plain.pt", "--set", "hidden=5").out
+    assert "0 failed" in shown
+    if format != "tensorrt":
+        model, x = genexport.load("artifacts/recipe-plain"), torch.randn(11, 3, 50)
+        torch.testing.assert_close(model(x), plain(x))
+        with pytest.raises(genexport.InputError, match=r"expected \(batch, 3, time\)"):
+            model(x[:, :2])
+
+
+def test_an_installed_recipe_is_found_by_its_entry_point(cli, plain, monkeypatch):
+    (info := Path("plain-1.0.dist-info")).mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plain\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[genexport.recipes]\nmine = plain:recipe\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    cli("torchscript", "mine", "plain.pt", "--set", "hidden=5")
+    cli("validate", "--recipe", "mine")
+    assert "mine" in cli("onnx", "other", "plain.pt", status=2).err
+
+
+def test_bad_recipes_are_explained(cli, plain):
+    for name, cause in (
+        ("plain:recipe", "size mismatch"),
+        ("absent:recipe", "cannot be imported"),
+        ("plain:build", "not a"),
+    ):
+        assert cause in cli("onnx", name, "plain.pt", status=2).err
+    assert "refers to 'y'" in cli("onnx", "plain:misnamed", "plain.pt", "--set", "hidden=5", status=2).err
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet"])
+def test_timm_architectures_from_a_local_checkpoint(cli, name):
+    torch.manual_seed(0)
+    model = timm.create_model(name, num_classes=7)
+    model(torch.randn(8, 3, 160, 160))  # gives batch norm some statistics
+    torch.save(model.state_dict(), "m.pth")
+    assert "--set architecture=NAME" in cli("onnx", "timm", "m.pth", status=2).err
+    cli("onnx", "timm", "m.pth", "--set", f"architecture={name}", "-o", "b")
+
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 13, 3), dtype=np.uint8)).resize((260, 180))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    image.rotate(90, expand=True).convert("RGBA").save("phone.png", exif=turned)
+    prepared = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(image)
+    share, best = model.eval()(prepared[None])[0].softmax(0).max(0)
+    assert cli("run", "b", "phone.png", "--top", 1).out.split() == [
+        "phone.png",
+        f"{share.item():.1%}",
+        "class",
+        str(best.item()),
+    ]
+    assert "as an image" in cli("run", "b", "m.pth", status=2).err

@@ -1,0 +1,117 @@
+import os
+import queue
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+import genexport
+from genexport.runtime.serving import WaveNetService
+from support import COMMAND, HEAD, SPEAKERS, VOICE, expected, run
+from triton_server import serving, tensors
+
+pytestmark = pytest.mark.xdist_group("triton")
+MEL, COND = expected(SPEAKERS)["generate_mel"], expected(HEAD)["cond"]
+
+
+@pytest.fixture(scope="module")
+def folder(exported, tmp_path_factory):
+    if "TRITON_VENV" not in os.environ:
+        pytest.skip("needs tritonserver: see docs/development.md")
+    folder = tmp_path_factory.mktemp("triton")
+    for name, case in (("voice", SPEAKERS), ("head", HEAD)):
+        shutil.copytree(exported(case), folder / name)
+    torch.manual_seed(0)
+    genexport.export("timm", timm.create_model("test_vit", num_classes=5), out=folder / "classes")
+    run(*COMMAND, "triton", "voice", "head", "classes", "-o", "models", "--queue-delay-ms", 50, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    from tritonclient.grpc import InferenceServerClient
+
+    # The server's Python has NumPy 1 and ONNX Runtime, and neither torch nor genexport.
+    with serving(folder / "models") as address, InferenceServerClient(address) as client:
+        yield client
+
+
+def together(client, model, requests):
+    def ask(request):
+        try:
+            return client.infer(model, tensors(**request))
+        except Exception as error:
+            return error
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(ask, requests))
+
+
+def test_sixteen_clients_are_batched_and_a_bad_request_fails_alone(client, folder):
+    requests = [{"mel": np.tile(MEL, 2)[None, :, : i + 1], "seed": i, "speaker": i % 7} for i in range(16)]
+    bad = [{"mel": MEL[None] * np.nan, "speaker": 0}, {"mel": MEL[None], "speaker": 9}]
+    *answers, not_finite, unknown = together(client, "voice", requests + bad)
+    assert "NaN" in str(not_finite) and "speaker" in str(unknown)
+    model = genexport.load(folder / "voice")
+    for request, answer in zip(requests, answers, strict=True):
+        alone = model.generate(request["mel"][0], request["seed"], speaker=request["speaker"])
+        np.testing.assert_allclose(answer.as_numpy("audio")[0], alone, atol=1e-4)
+    assert max(batch.batch_size for batch in client.get_inference_statistics("voice").model_stats[0].batch_stats) > 4
+
+
+def test_each_pixel_request_has_its_own_settings(client, folder):
+    requests = [
+        {"cond": COND[None, : 2 + 2 * (i % 3)], "temperature": 0.5 + i / 8, "cfg": 1.0 + i % 2, "seed": i}
+        for i in range(16)
+    ]
+    *answers, odd = together(client, "head", [*requests, {"cond": COND[None, :3], "cfg": 2.0}])
+    assert "even" in str(odd)
+    for request, answer in zip(requests, answers, strict=True):
+        alone = genexport.load(folder / "head").draw(
+            [request["cond"][0]], request["temperature"], request["cfg"], seed=request["seed"]
+        )
+        np.testing.assert_array_equal(answer.as_numpy("ids")[0], alone.ids)
+
+
+def test_a_recipe_is_served(client, folder):
+    images = [np.random.default_rng(rows).normal(size=(rows, 3, 160, 160)).astype(np.float32) for rows in (1, 3, 2)]
+    for image, answer in zip(images, together(client, "classes", [{"image": image} for image in images]), strict=True):
+        np.testing.assert_allclose(answer.as_numpy("logits"), genexport.load(folder / "classes")(image), atol=1e-5)
+
+
+def test_audio_is_streamed(client, folder):
+    mel, answers, pieces = np.tile(MEL, 30), queue.Queue(), []
+    client.start_stream(lambda result, error: answers.put(error or result))
+    client.async_stream_infer("voice_stream", tensors(mel=mel[None], seed=4, speaker=1))
+    while sum(map(len, pieces)) < mel.shape[1] * 16:
+        pieces.append(answers.get(timeout=60).as_numpy("audio")[0])
+    client.stop_stream()
+    assert len(pieces) > 2
+    np.testing.assert_allclose(
+        np.concatenate(pieces), genexport.load(folder / "voice").generate(mel, 4, speaker=1), atol=1e-4
+    )
+
+
+def test_a_stream_outlives_a_neighbour_that_fails_midway(exported):
+    model, mel = genexport.load(exported(VOICE)), np.tile(expected(VOICE)["generate_mel"], 30)
+    exploding = np.concatenate([mel[:, :100], np.full((20, 9), 3e38, np.float32)], axis=1)
+    answers = list(
+        WaveNetService(model).stream([{"mel": mel[None], "seed": np.array([[1]])}, {"mel": exploding[None]}])
+    )
+    audio = np.concatenate([answer["audio"][0] for i, answer, _ in answers if i == 0])
+    np.testing.assert_allclose(audio, model.generate(mel, 1), atol=1e-4)
+    assert {i: isinstance(answer, Exception) for i, answer, last in answers if last} == {0: False, 1: True}
+
+
+def test_only_our_own_models_are_replaced_and_only_with_force(cli, exported):
+    cli("triton", exported(HEAD), "-o", "models", "--instances", 3)
+    assert "count: 3" in Path("models/model/config.pbtxt").read_text()
+    assert "--force" in cli("triton", exported(HEAD), "-o", "models", status=2).err
+    cli("triton", exported(HEAD), "-o", "models", "--force")
+    Path("models/model/2").mkdir()
+    assert "did not write" in cli("triton", exported(HEAD), "-o", "models", "--force", status=2).err
+    assert "both be served" in cli("triton", exported(HEAD), exported(VOICE), "-o", "other", status=2).err

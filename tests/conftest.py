@@ -1,0 +1,65 @@
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import genexport
+from genexport.cli import main
+from support import checkpoint, model_of
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path_factory, monkeypatch):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.getbasetemp()))
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """A case's bundle, made once. Tests that change it take a `copied` one."""
+    made = {}
+
+    def bundle(case, format="onnx", precision="fp32"):
+        key = case, format, precision
+        if key not in made:
+            out = tmp_path_factory.mktemp("bundle") / "model"
+            made[key] = genexport.export(model_of(case), checkpoint(case), format, out, precision=precision)
+        return made[key]
+
+    return bundle
+
+
+@pytest.fixture
+def copied(exported, tmp_path):
+    return lambda *key: shutil.copytree(exported(*key), tmp_path / "copy")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command line in this process, in an empty folder. A traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["genexport", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        out, err = capsys.readouterr()
+        assert (ending.value.code or 0) == status, out + err
+        return SimpleNamespace(out=out, err=err)
+
+    return call

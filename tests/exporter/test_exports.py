@@ -1,0 +1,97 @@
+import os
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import genexport
+from genexport.exporter.wavenet import generate
+from genexport.validation.audit import onnx_nodes
+from support import (
+    HEAD,
+    HEADS,
+    ROOT,
+    VOICE,
+    WAVENETS,
+    assert_conforms,
+    checkpoint,
+    random_head,
+    random_wavenet,
+    snapshot,
+)
+
+SEEDS = range(int(os.environ.get("GENEXPORT_RANDOM_CONFIGS", "12")))
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+@pytest.mark.parametrize("case", WAVENETS + HEADS)
+def test_artifacts_agree_with_upstream(exported, case, format):
+    assert_conforms(case, genexport.load(exported(case, format)))
+
+
+def assert_generates_like_eager(model, bundle):
+    random, speaker = np.random.default_rng(0), 0 if model.config.n_speakers else None
+    mel = random.random((model.cin_channels, 1), np.float32)
+    noise = random.random((model.config.hop_size, 2), np.float32)
+    eager = model.generate(torch.tensor(mel)[None], torch.tensor(noise)[None], _ids(speaker))[0]
+    # Free runs of a random network drift apart, so only their start is compared.
+    np.testing.assert_allclose(
+        genexport.load(bundle).generate(mel, noise=noise, speaker=speaker)[:6], eager[:6], atol=1e-3
+    )
+
+
+def _ids(speaker):
+    return None if speaker is None else torch.tensor([speaker])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_wavenets_raise_no_false_alarm(tmp_path, seed):
+    model = random_wavenet(seed)
+    assert_generates_like_eager(
+        model, genexport.export("wavenet", model, ("onnx", "onnx", "torchscript")[seed % 3], tmp_path)
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_heads_raise_no_false_alarm(tmp_path, seed):
+    model = random_head(seed)
+    bundle = genexport.export("pixelloss", model, ("onnx", "onnx", "torchscript")[seed % 3], tmp_path)
+    target, cond = torch.zeros(1, 3, 1, 1), [torch.randn(1, model.config.c_channels)]
+    torch.testing.assert_close(genexport.load(bundle)(target, cond), model(target, cond), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kernel", [2, 3, 4])
+@pytest.mark.parametrize("small_tap", [0, generate.SMALL_TAP])
+def test_both_schedules_with_dilations_past_the_chunk(tmp_path, monkeypatch, kernel, small_tap):
+    monkeypatch.setattr(generate, "SMALL_TAP", small_tap)
+    model = random_wavenet(kernel, layers=8, stacks=1, kernel_size=kernel, upsample_scales=(5, 5, 11))
+    assert_generates_like_eager(model, genexport.export("wavenet", model, out=tmp_path))
+
+
+@pytest.mark.parametrize("case", [VOICE, HEAD])
+def test_onnx_is_standard_repeatable_and_free_of_paths(exported, tmp_path, case):
+    again = genexport.export(case.split("-")[0], checkpoint(case), out=tmp_path)
+    assert snapshot(again) == snapshot(exported(case))
+    for path in again.glob("*.onnx"):
+        onnx.checker.check_model(path, full_check=True)
+        assert {node.domain for node in onnx_nodes(onnx.load(path).graph)} == {""}
+        assert bytes(ROOT) not in path.read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_follows_the_device_it_is_moved_to(exported):
+    module = torch.jit.load(exported(HEAD, "torchscript") / "sample.fp32.pt").to("meta")
+    inputs = [torch.empty(shape, device="meta") for shape in ((2, 5, 24), (5, 3), 5, 5, 5)]
+    assert {(y.device.type, y.shape) for y in module(*inputs)} == {("meta", (5, 3))}
+
+
+@pytest.mark.parametrize("level", [-1, 256])
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_the_graph_itself_refuses_a_pixel_out_of_range(exported, format, level):
+    session = genexport.load(exported(HEAD, format)).session("predict")
+    for colour in range(3):
+        target = np.zeros((1, 3), np.float32)
+        target[0, colour] = (level / 255 - (0.485, 0.456, 0.406)[colour]) / (0.229, 0.224, 0.225)[colour]
+        with pytest.raises(Exception, match=r"(?i)out of|index"):
+            session.run({"target": target, "cond": np.zeros((1, 24), np.float32)})

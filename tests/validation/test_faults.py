@@ -1,0 +1,222 @@
+"""Faults planted in real artifacts, with their hashes put right. Every one must be caught."""
+
+import copy
+import shlex
+import shutil
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+import genexport
+from genexport.exporter.precision import reduced
+from genexport.exporting import Target
+from genexport.registry import MODELS, resolve
+from genexport.runtime.bundle import Bundle
+from genexport.validating import Validation, open_eager
+from genexport.validation.audit import onnx_nodes
+from support import HEAD, SPEAKERS, VOICE, put_hashes_right
+
+CLASSES, DEEP_HEAD = "wavenet-r9y9-0.1-mulaw", "pixelloss-bare"
+
+
+def rewrite(bundle, name, change):
+    path = next(bundle.glob(f"{name}.*.onnx"))
+    model = onnx.load(path)
+    change(model.graph)
+    onnx.save(model, path)
+    put_hashes_right(bundle)
+
+
+def reexport(bundle, name, change_eager=lambda eager: None, wrap=lambda module: module):
+    """Write one graph again, from a changed model."""
+    opened = Bundle(bundle)
+    (artifact,), eager = opened.manifest.artifacts, open_eager(opened)[2]
+    writer = Target(artifact.format, artifact.precision).writer()
+    with torch.no_grad():
+        change_eager(eager)
+        graph = next(g for g in resolve(MODELS[opened.manifest.model].graphs)(eager, writer.plan()) if g.name == name)
+        graph = reduced(graph, artifact.precision)
+        writer.write(replace(graph, module=wrap(graph.module)), bundle, f"{name}.{artifact.precision}")
+    put_hashes_right(bundle)
+
+
+def constant(graph, value):
+    graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"planted{len(graph.initializer)}"))
+    return graph.initializer[-1].name
+
+
+def through(name, kind, *constants, **attributes):
+    """Puts a node after an input or before an output."""
+
+    def change(graph):
+        is_input = name in {port.name for port in graph.input}
+        for node in onnx_nodes(graph):
+            names = node.input if is_input else node.output
+            names[:] = [f"planted_{name}" if each == name else each for each in names]
+        source, result = (name, f"planted_{name}") if is_input else (f"planted_{name}", name)
+        node = helper.make_node(kind, [source, *(constant(graph, x) for x in constants)], [result], **attributes)
+        graph.node.insert(0 if is_input else len(graph.node), node)
+
+    return change
+
+
+def fixed(name, value, dtype=np.float32):
+    return through(name, "Clip", dtype(value), dtype(value))
+
+
+def frozen_batch(graph):
+    for port in graph.input:
+        for dim in port.type.tensor_type.shape.dim:
+            if dim.dim_param == "batch":
+                dim.dim_value = 1
+
+
+def unused_random_node(graph):
+    graph.node.append(helper.make_node("RandomUniform", [], ["planted"], shape=[1]))
+
+
+F = np.float32
+GRAPH_FAULTS = {
+    "state lost at a chunk boundary": (VOICE, "generate", fixed("next_state", 0), "generate"),
+    "forward's state lost": (VOICE, "forward", fixed("next_state", 0), "forward"),
+    "state rounded": (VOICE, "generate", through("next_state", "Mul", F(0.999)), "generate"),
+    "ignored noise": (CLASSES, "generate", fixed("noise", 0.5), "live inputs"),
+    "noise off by 1%": (CLASSES, "generate", through("noise", "Mul", F(0.99)), "generate"),
+    "ignored speaker": (SPEAKERS, "condition", fixed("speaker", 0, np.int64), "live inputs"),
+    "ignored mask": (VOICE, "condition", fixed("mask", 1), "live inputs"),
+    "audio too quiet": (VOICE, "generate", through("audio", "Mul", F(0.99)), "generate"),
+    "NaN audio": (VOICE, "generate", through("audio", "Sqrt"), "generate"),
+    "NaN logits": (VOICE, "forward", through("logits", "Sqrt"), "forward"),
+    "wrong log-probabilities": (CLASSES, "generate", through("log_probs", "Add", F(0.01)), "generate"),
+    "frozen batch in generate": (VOICE, "generate", frozen_batch, "live inputs"),
+    "frozen batch in predict": (HEAD, "predict", frozen_batch, "predict"),
+    "frozen cfg branch": (HEAD, "sample", through("cond", "Slice", [0], [1], [0]), "sample"),
+    "frozen cfg": (HEAD, "sample", fixed("cfg", 6.5), "sample"),
+    "inverted temperature": (HEAD, "sample", through("temperature", "Reciprocal"), "sample"),
+    "ignored threshold": (HEAD, "sample", fixed("filter_threshold", 0), "sample"),
+    "swapped colours": (HEAD, "sample", through("pixels", "Gather", [2, 1, 0], axis=1), "sample"),
+    "swapped branches": (HEAD, "sample", through("cond", "Slice", [-1], [-9], [0], [-1]), "sample"),
+    "loss off by 1%": (HEAD, "predict", through("loss", "Mul", F(1.01)), "predict"),
+    "level 255 lost": (HEAD, "predict", through("ids", "Min", np.int64(254)), "predict"),
+    "a random operator": (HEAD, "sample", unused_random_node, "purity"),
+}
+
+
+def failed(bundle):
+    report = genexport.validate(bundle, "cpu")
+    assert report.exit_status == 1 and not report.passed
+    return {check.name: check for check in report.failures}
+
+
+@pytest.mark.parametrize("fault", GRAPH_FAULTS)
+def test_faults_in_onnx_graphs(copied, fault):
+    case, graph, change, check = GRAPH_FAULTS[fault]
+    rewrite(bundle := copied(case), graph, change)
+    assert failed(bundle)[check].graph == graph
+
+
+@pytest.mark.parametrize(
+    "fault", ["ignored noise", "inverted temperature", "frozen cfg branch", "state lost at a chunk boundary"]
+)
+def test_faults_at_a_lower_precision(copied, fault):
+    case, graph, change, _ = GRAPH_FAULTS[fault]
+    rewrite(bundle := copied("wavenet-speech-mixture" if case == VOICE else case, "onnx", "int8"), graph, change)
+    assert {"generate", "stream", "sample"} & failed(bundle).keys()
+
+
+@pytest.mark.parametrize(
+    ("case", "graph", "check"),
+    [(VOICE, name, name) for name in ("condition", "forward", "generate")]
+    + [(CLASSES, "generate", "generate"), (DEEP_HEAD, "predict", "predict"), (DEEP_HEAD, "sample", "sample")],
+)
+def test_every_matrix_off_by_one_percent(copied, case, graph, check):
+    bundle = copied(case)
+    path, opened = bundle / f"{graph}.fp32.onnx", Bundle(bundle)
+    clean, validation = (
+        onnx.load(path),
+        Validation(opened.manifest.model, opened.manifest.config, open_eager(opened)[2], "cpu"),
+    )
+    matrices = [
+        i for i, tensor in enumerate(clean.graph.initializer) if len(tensor.dims) == 2 and tensor.data_type == 1
+    ]
+    missed = []
+    for i in matrices:
+        model = copy.deepcopy(clean)
+        tensor = model.graph.initializer[i]
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * F(1.01), tensor.name))
+        onnx.save(model, path)
+        put_hashes_right(bundle)
+        opened = Bundle(bundle)
+        if not validation.run(opened, opened.manifest.artifacts, only=check).failures:
+            missed.append((tensor.name, list(tensor.dims)))
+    assert len(matrices) >= 3 and not missed
+
+
+def wrong_dilation(eager):
+    # Two layers swap dilations, so the state keeps its size.
+    for layer, dilation in ((1, 4), (2, 2)):
+        eager.conv_layers[layer].conv.dilation, eager.conv_layers[layer].conv.span = dilation, 2 * dilation
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+@pytest.mark.parametrize(
+    ("case", "graph", "change"),
+    [
+        (VOICE, "generate", wrong_dilation),
+        (VOICE, "forward", wrong_dilation),
+        (VOICE, "generate", lambda eager: eager.conv_layers[0].conv1x1_skip.weight.mul_(1.01)),
+        (CLASSES, "generate", lambda eager: setattr(eager, "config", replace(eager.config, legacy=True))),
+        (HEAD, "sample", lambda eager: eager.blocks[0].attn.qkv.weight.mul_(1.01)),
+    ],
+    ids=range(5),
+)
+def test_graphs_of_a_slightly_different_model(copied, format, case, graph, change):
+    reexport(bundle := copied(case, format), graph, change)
+    assert graph in failed(bundle)
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_fp16_overflow(copied, format):
+    def overflow(eager):  # in fp32 the norm that follows undoes this
+        eager.cond_proj.weight *= 1e6
+        eager.cond_proj.bias *= 1e6
+
+    with warnings.catch_warnings(action="ignore"):
+        reexport(bundle := copied(HEAD, format, "fp16"), "sample", overflow)
+    assert "sample" in failed(bundle)
+
+
+class OnTheCpu(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, target, cond):
+        return self.module(target + torch.zeros(3), cond)
+
+
+def test_a_baked_device(copied):
+    reexport(bundle := copied(HEAD, "torchscript"), "predict", wrap=OnTheCpu)
+    assert "fixed device cpu" in failed(bundle)["purity"].detail
+
+
+@pytest.mark.parametrize(("format", "name"), [("onnx", "forward"), ("onnx", "generate"), ("torchscript", "generate")])
+def test_a_truncated_file(copied, format, name):
+    path = next((bundle := copied(VOICE, format)).glob(f"{name}.*"))
+    path.write_bytes(path.read_bytes()[:20_000])
+    put_hashes_right(bundle)
+    assert "purity" in failed(bundle)
+
+
+def test_a_failure_says_where_and_how_to_repeat_it(copied, cli, tmp_path):
+    bundle = shutil.move(copied(VOICE), tmp_path / "it's; here")
+    rewrite(bundle, "generate", fixed("next_state", 0))
+    check = failed(bundle)["generate"]
+    assert check.outcome.where == {"row": 0, "step": 1024} and check.outcome.error > check.outcome.tolerance
+    assert np.load(check.saved_inputs)["noise"].shape == (2112, 2)
+    assert check.detail in cli(*shlex.split(check.repeat)[1:], status=1).err
