@@ -36,8 +36,8 @@ class Checkpoint:
 def _harmless_types() -> list[Any]:
     """Plain data that training scripts save beside their weights."""
     arrays = [np.float32(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
-    attribute_dicts = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
-    attribute_dicts += ("pytorch_lightning.utilities.parsing",)  # type: ignore[assignment]
+    attribute_dicts = [f"lightning{joint}fabric.utilities.data" for joint in "._"]
+    attribute_dicts += ["pytorch_lightning.utilities.parsing", "lightning.pytorch.utilities.parsing"]
     return [
         argparse.Namespace,
         np.ndarray,

@@ -124,7 +124,7 @@ class PixelLossSuite(Suite):
         """Give eager the artifact's own earlier colours, and ask what it would draw for each."""
         temperature, cfg, threshold = settings
         noise = open_unit(random.random((len(cond) // (1 + (cfg != 1)), 3)))
-        pixels, ids, log_probs = map(self.tensor, driver.draw([cond], *settings, noise=noise))
+        pixels, ids, log_probs = map(self.tensor, driver.draw([cond], temperature, cfg, threshold, noise=noise))
         logits = self.double.guided_logits(ids, self.tensor(cond), *settings)
         uniform, probabilities, axes = self.tensor(noise)[..., None], logits.softmax(-1), ["row", "channel"]
         expected = _chosen(logits, ids)

@@ -99,15 +99,22 @@ class Suite(ABC):
 
     def tensor(self, x: Any, model: nn.Module | None = None) -> Tensor:
         """On the eager device; floats in the model's precision, by default float64."""
-        x = torch.as_tensor(np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x, device=self.device)
-        return x.to(torch.float32 if model is self.single else torch.float64) if x.is_floating_point() else x
+        y = torch.as_tensor(x.copy() if isinstance(x, np.ndarray) else x, device=self.device)
+        return y.to(torch.float32 if model is self.single else torch.float64) if y.is_floating_point() else y
+
+
+def channel_tolerances(single: Tensor, double: Tensor) -> Tensor:
+    """For each column of (rows, channels), from the eager model's own rounding error on the same inputs.
+
+    If that is not finite, nothing passes.
+    """
+    own_error = (single.double() - double).abs().amax(0)
+    allowed = ROUNDING_FACTOR * torch.maximum(own_error, EPSILON * double.abs().amax(0))
+    return allowed.where(allowed.isfinite(), torch.nan)
 
 
 def tolerance(single: Tensor, double: Tensor) -> float:
-    """From the eager model's own rounding error on the same inputs. If that is not finite, nothing passes."""
-    own_error = float((single.double() - double).abs().max())
-    allowed = ROUNDING_FACTOR * max(own_error, EPSILON * float(double.abs().max()))
-    return allowed if np.isfinite(allowed) else float("nan")
+    return float(channel_tolerances(single.reshape(-1, 1), double.reshape(-1, 1)))
 
 
 def first_true(mask: Tensor, axes: Sequence[str]) -> dict[str, int]:

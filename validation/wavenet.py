@@ -1,5 +1,6 @@
 """The checks of a WaveNet artifact."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,7 +20,7 @@ from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry
 from genexport.runtime.wavenet.rollout import Rollout
 from genexport.validation import wavenet_measures as measures
 from genexport.validation.outcome import Outcome
-from genexport.validation.suite import Probe, Suite, Workload, compare, tolerance, worst
+from genexport.validation.suite import Probe, Suite, Workload, channel_tolerances, compare, tolerance, worst
 
 MAX_USER_SAMPLES = 2**16  # of each of the user's mels
 
@@ -38,9 +39,9 @@ class Take(NamedTuple):
 class Pass(NamedTuple):
     """The inputs of one forward pass, and eager's logits."""
 
-    inputs: dict[str, np.ndarray]
+    inputs: dict[str, Any]
     logits: Tensor
-    allowed: float
+    allowed: Tensor  # (channels, 1)
 
 
 class WaveNetSuite(Suite):
@@ -132,9 +133,10 @@ class WaveNetSuite(Suite):
             if config.n_speakers:
                 inputs["speaker"] = random.integers(config.n_speakers, size=batch)
             logits = self._eager(self.double, **inputs)
-            passes.append(Pass(inputs, logits, tolerance(self._eager(self.single, **inputs), logits)))
+            single, double = (x.movedim(1, 2).flatten(0, 1) for x in (self._eager(self.single, **inputs), logits))
+            passes.append(Pass(inputs, logits, channel_tolerances(single, double)[:, None]))
         # A short pass has too few values to show the rounding error by itself.
-        allowed = float(np.max([each.allowed for each in passes]))
+        allowed = torch.stack([each.allowed for each in passes]).amax(0)
         return [each._replace(allowed=allowed) for each in passes]
 
     def _forward(self, driver: WaveNetDriver) -> Outcome:
@@ -170,7 +172,9 @@ class WaveNetSuite(Suite):
         takes = [
             self._take(f"batch {i}", samples) for i, samples in enumerate((300, 1, MAX_CALL_SAMPLES + 1, 500, 100))
         ]
-        return worst(self._together(driver, takes), "5 mels of unequal lengths")
+        on_two_cores = copy.copy(driver)  # or, with enough cores, each row would run alone
+        on_two_cores.workers = min(driver.workers, 2)
+        return worst(self._together(on_two_cores, takes), "5 mels of unequal lengths")
 
     def _repeat(self, driver: WaveNetDriver) -> Outcome:
         a, b = self._take("a", 100), self._take("b", 100)
@@ -206,7 +210,9 @@ class WaveNetSuite(Suite):
         drawn, noise = Rollout(*map(self.tensor, rollout)), self.tensor(take.noise)
         logits = self._logits(self.double, take, rollout)
         if driver.precision == "fp32":
-            allowed = tolerance(self._logits(self.single, take, rollout), logits)
+            own = channel_tolerances(self._logits(self.single, take, rollout), logits)
+            # A few draws say little about the rounding error.
+            allowed = own if len(logits) >= MAX_CALL_SAMPLES // 2 else torch.maximum(own, self._passes[0].allowed[:, 0])
             outcome = measures.rollout_parity(self.config, drawn, logits, noise, allowed)
         else:
             outcome = measures.rollout_gate(self.config, drawn, logits, noise)

@@ -1,6 +1,7 @@
 """Measures of WaveNet draws against eager's logits (samples, channels), all in float64."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,17 +17,23 @@ from genexport.validation.suite import EPSILON, ROUNDING_FACTOR, compare, gate, 
 PCM_STEP = 2 / 65535  # scalar outputs are scored as 16-bit audio
 
 
-def rollout_parity(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor, allowed: float) -> Outcome:
+def rollout_parity(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor, allowed: Tensor) -> Outcome:
+    """`allowed` is the tolerance of each channel of the logits."""
     uniform, variate, choices = noise[:, :1], noise[:, 1:], drawn.choices[:, None]
     values = output.value_of(config, logits, choices, variate)
     log_probs = output.log_probability(config, logits, choices, variate)
-    # A value is a mean plus a scale times the variate, and the scale is the exponential of a logit.
-    spread = _scales(config, logits, choices) * variate.abs() if config.scalar_input else -torch.ones_like(variate)
-    rounding = ROUNDING_FACTOR * EPSILON * (1 + log_probs.abs() + variate.square())
+    class_error, value_error = float(output.class_logits(config, allowed).max()), torch.zeros_like(values)
+    log_prob_error = class_error + ROUNDING_FACTOR * EPSILON * (1 + log_probs.abs() + variate.square())
+    if config.scalar_input:
+        # A value is a mean plus a scale times the variate, and the scale is the exponential of a logit.
+        mean_error, scale_error = (x[choices] for x in output.components(replace(config, log_scale_min=None), allowed))
+        spread = _scales(config, logits, choices) * variate.abs()
+        value_error = mean_error + spread * (scale_error + ROUNDING_FACTOR * EPSILON)
+        log_prob_error = log_prob_error + scale_error
     outcomes = [
-        check_choices(choices, output.class_logits(config, logits).softmax(-1), uniform, allowed, ["step"]),
-        compare("a draw", drawn.draws, values[:, 0], allowed * (1 + spread[:, 0]), ["step"]),
-        compare("a log-probability", drawn.log_probs, log_probs[:, 0], allowed + rounding[:, 0], ["step"]),
+        check_choices(choices, output.class_logits(config, logits).softmax(-1), uniform, class_error, ["step"]),
+        compare("a draw", drawn.draws, values[:, 0], value_error[:, 0], ["step"]),
+        compare("a log-probability", drawn.log_probs, log_probs[:, 0], log_prob_error[:, 0], ["step"]),
     ]
     return worst(outcomes, "")
 

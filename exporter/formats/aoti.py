@@ -2,16 +2,35 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from genexport.errors import InputError, UnavailableError
 from genexport.exporter.formats.base import Writer, WriterOptions, quiet_torch
-from genexport.exporter.graph import Graph, Plan
+from genexport.exporter.graph import Affine, Graph, Plan, replaced
 from genexport.runtime.bundle import GraphFile
 from genexport.runtime.sessions.aoti import this_machine
+
+
+class InlineAffine(nn.Module):
+    """An Affine as a plain sum, which Inductor compiles. A call to the BLAS library costs more than one step's product."""
+
+    rows: Tensor
+    bias: Tensor | None
+
+    def __init__(self, affine: Affine) -> None:
+        super().__init__()
+        self.register_buffer("rows", affine.weight.T.contiguous())
+        self.register_buffer("bias", affine.bias if affine.biased else None)
+
+    def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
+        y = (x[:, None] * self.rows).sum(2)
+        y = y if addend is None else y + addend * keep
+        return y if self.bias is None else y + self.bias
 
 
 class AotiWriter(Writer):
@@ -27,13 +46,22 @@ class AotiWriter(Writer):
 
     def plan(self) -> Plan:
         # Compile time grows with the block, and AOTInductor has no loop with a dynamic length.
-        return Plan(block=4, host_loop=True, max_batch=self.options.max_batch)
+        return Plan(block=1, host_loop=True, max_batch=self.options.max_batch)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         self.options.progress(f"Compiling {graph.name}")
+        settings = {}
+        if graph.signature.host_loop:
+            settings = {"cpp.threads": 1}  # threads would meet at a barrier after every small product
+            graph = replace(
+                graph,
+                module=replaced(
+                    graph.module, lambda p: InlineAffine(p) if isinstance(p, Affine) and not p.exact else p
+                ),
+            )
         with quiet_torch(graph, "native code"):
             torch._inductor.aoti_compile_and_package(
-                graph.program(self.device), package_path=str(folder / f"{stem}.pt2")
+                graph.program(self.device), package_path=str(folder / f"{stem}.pt2"), inductor_configs=settings
             )
         return GraphFile(f"{stem}.pt2", graph.signature)
 

@@ -1,6 +1,7 @@
 """Writes graphs as ONNX files."""
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -23,7 +24,8 @@ def _exported_by_torch(graph: Graph) -> onnx.ModelProto:
         )
     assert program is not None
     # These hold stack traces, with the paths of this machine.
-    for part in (program.model.graph, *program.model.functions.values()):
+    parts: list[Any] = [program.model.graph, *program.model.functions.values()]
+    for part in parts:
         part.metadata_props.clear()
         for node in part.all_nodes():
             for owner in (node, *node.inputs, *node.outputs):

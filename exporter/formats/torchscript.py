@@ -44,7 +44,7 @@ class ScriptedLoop(nn.Module):
     def forward(self, state: list[Tensor], inputs: list[Tensor]) -> Any:
         if len(self.hidden) == 1:
             self.hidden.append(torch.jit.script(Loop(_traced(self.hidden[0], (state, [x[0] for x in inputs])))))
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return self.scripted(state, inputs)
 
 

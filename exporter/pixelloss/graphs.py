@@ -46,7 +46,7 @@ class Pick(nn.Module):
         left = self.before_group(probabilities, uniform, keep=0.5).reshape(-1, 1)
         left = self.within_group(probabilities.reshape(-1, GROUP), left).reshape(-1, LEVELS)
         passed: Tensor = left.ceil().sum(1, keepdim=True)
-        return passed.clamp(max=LEVELS - 1.0).long()
+        return passed.long().clamp(0, LEVELS - 1)  # NaN too must stay an index, or a GPU would abort
 
 
 def _guide(cond: Tensor, uncond: Tensor, excess: Tensor, threshold: Tensor) -> Tensor:

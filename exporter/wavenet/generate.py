@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Constants, Loop, Once, Plan
-from genexport.exporter.wavenet.stack import Layer, Pre, Stack, Stage
+from genexport.exporter.wavenet.stack import EXTRAS, Layer, Pre, Stack, Stage
 from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
@@ -21,7 +21,6 @@ from genexport.reference.wavenet.model import WaveNet
 CHUNK = 64
 # Up to this many weights in a tap, a node costs more than reading the tap again, so past taps share a product.
 SMALL_TAP = 64 * 1024
-EXTRAS = 2  # state beside the histories: the last draw, and the de-emphasis filter's last output
 RESULTS = 4  # audio, draws, choices, log-probabilities
 
 Tensors = list[Tensor]
@@ -181,10 +180,10 @@ class Generate(nn.Module):
 
     def forward(self, condition: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         config, batch = self.stack.config, noise.size(1)
-        fresh, (draw, filtered), histories = self.stack.unpack(state, EXTRAS)
+        fresh, (draw, filtered), histories = self.stack.unpack(state)
         near = [i for i, count in enumerate(self.piece_counts) if count]
         far = [i for i, count in enumerate(self.piece_counts) if not count]
-        carried = [draw + fresh * float(config.first_draw), filtered]
+        carried = [draw + float(config.first_draw), filtered]
         carried += [piece for i in near for piece in histories[i].flatten(0, 1).chunk(self.piece_counts[i])]
         inputs = [x.reshape(-1, self.stride, batch, x.size(2)) if self.chunked else x for x in (condition, noise)]
         carried, outputs = self.run(carried + [histories[i] for i in far], inputs)
@@ -196,5 +195,5 @@ class Generate(nn.Module):
         for i in far:
             histories[i] = next(rest)
         audio, *drawn = (y.reshape(-1, batch) for y in outputs)
-        next_state = self.stack.pack(fresh, carried[:EXTRAS], histories)
+        next_state = self.stack.pack(fresh, [carried[0] - float(config.first_draw), carried[1]], histories)
         return (audio / config.gain).clamp(-1.0, 1.0), *drawn, next_state

@@ -4,7 +4,7 @@ import copy
 
 from genexport.exporter.graph import Graph, Plan
 from genexport.exporter.wavenet.condition import Condition
-from genexport.exporter.wavenet.generate import EXTRAS, Generate
+from genexport.exporter.wavenet.generate import Generate
 from genexport.exporter.wavenet.stack import Forward
 from genexport.reference.wavenet.model import WaveNet
 from genexport.runtime.signature import BATCH, SAMPLES, Port, Range, Signature
@@ -24,8 +24,8 @@ def graphs(model: WaveNet, plan: Plan) -> list[Graph]:
     mel = [Port("mel", (BATCH, config.cin_channels, "frames")), Port("mask", (BATCH, "frames"))]
     speaker = [Port("speaker", (BATCH,), "int64")] if config.n_speakers else []
 
-    def stateful(inputs: list[Port], outputs: list[Port], extras: int, stride: int, host_loop: bool) -> Signature:
-        shape = (BATCH, generate.stack.state_size(extras))
+    def stateful(inputs: list[Port], outputs: list[Port], stride: int, host_loop: bool) -> Signature:
+        shape = (BATCH, generate.stack.state_size)
         return Signature(
             (*inputs, Port("state", shape)),
             (*outputs, Port("next_state", shape)),
@@ -43,6 +43,6 @@ def graphs(model: WaveNet, plan: Plan) -> list[Graph]:
     drawn = [Port(name, (SAMPLES, BATCH), dtype) for name, dtype in RESULT_TYPES.items()]
     return [
         Graph("condition", Condition(exact), conditioning),
-        Graph("forward", Forward(exact, plan), stateful([x, condition], [logits], 0, 1, host_loop=False)),
-        Graph("generate", generate, stateful([condition, noise], drawn, EXTRAS, generate.stride, plan.host_loop)),
+        Graph("forward", Forward(exact, plan), stateful([x, condition], [logits], 1, host_loop=False)),
+        Graph("generate", generate, stateful([condition, noise], drawn, generate.stride, plan.host_loop)),
     ]

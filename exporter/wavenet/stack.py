@@ -12,6 +12,7 @@ from genexport.reference.wavenet.layers import CausalConv1d, ResidualConv1dGLU
 from genexport.reference.wavenet.model import WaveNet
 
 HALF = math.sqrt(0.5)
+EXTRAS = 2  # state beside the histories: the last draw less the silent one, and the de-emphasis filter's last output
 
 # A layer's pre-activation: the tanh and sigmoid halves, as two tensors or side by side in one.
 Pre = list[Tensor]
@@ -106,20 +107,21 @@ class Stack(Constants):
         logits: Tensor = self.logits(self.hidden(self.skip(torch.cat(gates, 1)).relu()).relu())
         return logits
 
-    def state_size(self, extras: int) -> int:
-        return 1 + extras + sum(self.spans) * self.config.residual_channels
+    @property
+    def state_size(self) -> int:
+        return 1 + EXTRAS + sum(self.spans) * self.config.residual_channels
 
-    def unpack(self, state: Tensor, extras: int) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """State (batch, size) -> whether each row is fresh, `extras` columns, and (span, batch, channels) per layer."""
+    def unpack(self, state: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """State (batch, size) -> whether each row is fresh, the extras, and (span, batch, channels) per layer."""
         width = self.config.residual_channels
-        parts = state.split([1] * (1 + extras) + [span * width for span in self.spans], 1)
+        parts = state.split([1] * (1 + EXTRAS) + [span * width for span in self.spans], 1)
         fresh = 1.0 - parts[0]
         # Before time 0 the true stream is zero, so ours is minus the offset.
         histories = [
-            parts[1 + extras + i].reshape(-1, span, width).permute(1, 0, 2) - fresh * self.offsets[i : i + 1]
+            parts[1 + EXTRAS + i].reshape(-1, span, width).permute(1, 0, 2) - fresh * self.offsets[i : i + 1]
             for i, span in enumerate(self.spans)
         ]
-        return fresh, [parts[1 + i] for i in range(extras)], histories
+        return fresh, [parts[1 + i] for i in range(EXTRAS)], histories
 
     def pack(self, fresh: Tensor, extras: list[Tensor], histories: list[Tensor]) -> Tensor:
         started = fresh * 0.0 + 1.0
@@ -135,7 +137,7 @@ class Forward(nn.Module):
 
     def forward(self, x: Tensor, condition: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         config, batch = self.stack.config, x.size(1)
-        fresh, _, histories = self.stack.unpack(state, extras=0)
+        fresh, extras, histories = self.stack.unpack(state)
         x, gates = self.stack.first(x.flatten(0, 1)), []
         for i, layer in enumerate(self.stack.each_layer()):
             window = torch.cat([histories[i], x.reshape(-1, batch, config.residual_channels)])
@@ -143,4 +145,4 @@ class Forward(nn.Module):
             x, z = layer(layer.stage(0).over_window(condition, window, layer.span), x)
             gates.append(z)
         logits = self.stack.head(gates).reshape(-1, batch, config.out_channels)
-        return logits, self.stack.pack(fresh, [], histories)
+        return logits, self.stack.pack(fresh, extras, histories)

@@ -37,19 +37,19 @@ class WeightNormed(nn.Module):
             del self.weight_g, self.weight_v
             self.folded = True
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         for theirs, ours in PARAMETRIZED_SPELLING.items():
-            if prefix + theirs in state:
-                state[prefix + ours] = state.pop(prefix + theirs)
+            if prefix + theirs in state_dict:
+                state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
         plain, g, v = (prefix + name for name in ("weight", "weight_g", "weight_v"))
-        if self.folded and g in state and v in state and plain not in state:
-            direction = state.pop(v)
-            state[plain] = direction * (state.pop(g) / _norm(direction))
-        elif not self.folded and plain in state and v not in state:
-            weight = state.pop(plain)
-            state[g] = _norm(weight)
-            state[v] = torch.where(state[g] > 0, weight, 1.0)  # a pruned row has no direction
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        if self.folded and g in state_dict and v in state_dict and plain not in state_dict:
+            direction = state_dict.pop(v)
+            state_dict[plain] = direction * (state_dict.pop(g) / _norm(direction))
+        elif not self.folded and plain in state_dict and v not in state_dict:
+            weight = state_dict.pop(plain)
+            state_dict[g] = _norm(weight)
+            state_dict[v] = torch.where(state_dict[g] > 0, weight, 1.0)  # a pruned row has no direction
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class CausalConv1d(WeightNormed):

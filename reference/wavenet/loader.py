@@ -147,7 +147,7 @@ class WaveNetLoader(ConfiguredLoader):
             raise undecided(
                 name, given, sizes, missing, [preset for preset in PRESETS if _fits(PRESETS[preset], sizes)]
             )
-        chosen = {key: values[key] for key in needed} | {"sample_rate": values.get("sample_rate")}
+        chosen: dict[str, Any] = {key: values[key] for key in needed} | {"sample_rate": values.get("sample_rate")}
         built_in = {field.name: field.default for field in fields(WaveNetConfig)} | sizes | chosen
         for key in given.overrides & {
             "legacy",

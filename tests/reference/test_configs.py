@@ -90,7 +90,7 @@ def test_matching_presets_are_offered_and_work(cli):
     error = cli("onnx", "wavenet", "bare.pth", status=2).err
     assert "--preset r9y9-mol" in error and "gaussian" not in error and "--set stacks=N" in error
     assert "global_gain_scale: 0.55" in cli("inspect", "bare.pth", "--preset", "r9y9-mol").out
-    assert "have 128" in cli("inspect", "bare.pth", "--preset", "autovc", status=2).err
+    assert "have 30" in cli("inspect", "bare.pth", "--preset", "r9y9-gaussian", status=2).err
 
 
 def test_a_bare_head_needs_its_head_count(cli):

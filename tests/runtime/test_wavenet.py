@@ -94,7 +94,7 @@ def test_tensors_give_tensors(voice):
 
 def test_forward_on_a_long_signal_is_the_same_on_any_number_of_cores(exported):
     random = np.random.default_rng(0)
-    x, mel = random.normal(size=(1, 1, 301 * 16)), random.normal(size=(1, 20, 305))
+    x, mel = random.normal(size=(1, 1, 401 * 16)), random.normal(size=(1, 20, 405))
     one, three = (genexport.load(exported(VOICE), threads=n).forward(x, mel) for n in (1, 3))
     np.testing.assert_allclose(one, three, atol=1e-5)
 
@@ -145,7 +145,7 @@ def test_parallel_speech_is_as_close_to_the_recording_at_the_seams_too(exported,
     exact = model.generate_batch([mel] * 4, seed=range(4))
     parallel = [model.generate(mel, seed=seed, parallel=True) for seed in range(4)]
     exact, parallel = (
-        np.mean([np.abs(log_mel(x) - recording) for x in side], axis=(0, 2)) for side in (exact, parallel)
+        np.mean([np.abs(log_mel(x)[:-1] - recording) for x in side], axis=(0, 2)) for side in (exact, parallel)
     )
     seams = (np.array(segments.cut(0, mel.shape[1] * 256)[1:-1]) - segments.FADE // 2)[:, None] // 256 + [0, 1]
     assert len(seams) > 8

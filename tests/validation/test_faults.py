@@ -93,7 +93,7 @@ GRAPH_FAULTS = {
     "NaN audio": (VOICE, "generate", through("audio", "Sqrt"), "generate"),
     "NaN logits": (VOICE, "forward", through("logits", "Sqrt"), "forward"),
     "wrong log-probabilities": (CLASSES, "generate", through("log_probs", "Add", F(0.01)), "generate"),
-    "frozen batch in generate": (VOICE, "generate", frozen_batch, "live inputs"),
+    "frozen batch in generate": (VOICE, "generate", frozen_batch, "batch"),
     "frozen batch in predict": (HEAD, "predict", frozen_batch, "predict"),
     "frozen cfg branch": (HEAD, "sample", through("cond", "Slice", [0], [1], [0]), "sample"),
     "frozen cfg": (HEAD, "sample", fixed("cfg", 6.5), "sample"),

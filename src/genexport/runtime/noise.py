@@ -27,7 +27,7 @@ def generator(seed: int | None, noise: object = None) -> np.random.Generator:
 
 def open_unit(uniform: np.ndarray) -> np.ndarray:
     """float32 values that are neither 0 nor 1."""
-    return (uniform * (1 - 2 * _MARGIN) + _MARGIN).astype(np.float32)
+    return np.asarray(uniform * (1 - 2 * _MARGIN) + _MARGIN, np.float32)
 
 
 def require_noise(noise: Array, shape: tuple[int, int], uniform_columns: int) -> None:

@@ -117,8 +117,8 @@ class EngineRunner:
             theirs = _address(array) + row * rows.start + (step * runs * pitch if queued else 0)
         else:
             runs, width, pitch, theirs = 1, self._bytes(port), self._bytes(port), _address(array)
-        sides = ((ours, width), (theirs, pitch))
-        self.cuda.copy_rows(self.stream, *(sides if inward else sides[::-1]), width, runs * (steps if queued else 1))
+        to, source = ((ours, width), (theirs, pitch)) if inward else ((theirs, pitch), (ours, width))
+        self.cuda.copy_rows(self.stream, to, source, width, runs * (steps if queued else 1))
 
     def _output(self, port: Port, sizes: Mapping[str, int], inputs: Named, tensor: Array) -> Array:
         shape = tuple(sizes.get(str(axis), size) for axis, size in zip(port.shape, self.shapes[port.name], strict=True))

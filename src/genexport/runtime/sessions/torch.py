@@ -70,7 +70,7 @@ class TorchSession(Session):
         wants_tensors = any(is_tensor(x) for name, x in inputs.items() if name not in state)
         with torch.no_grad(), torch.autocast(self.device, enabled=False):
             tensors = {
-                name: (x if is_tensor(x) else torch.from_numpy(np.require(x, requirements="CW"))).to(self.device)
+                name: (x if is_tensor(x) else torch.from_numpy(np.require(x, requirements=["C", "W"]))).to(self.device)
                 for name, x in inputs.items()
             }
             if self.device == "cuda" and (signature.host_loop or signature.stride > 1):
@@ -116,7 +116,7 @@ class TorchScriptSession(TorchSession):
 
         def function(*inputs: "Tensor") -> Sequence["Tensor"]:
             # The optimiser takes many seconds over an unrolled block, and changes the rounding between calls.
-            with torch.jit.optimized_execution(False):
+            with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 outputs: Sequence[Tensor] = module(*inputs)
                 return outputs
 

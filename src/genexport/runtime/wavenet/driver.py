@@ -14,7 +14,7 @@ from genexport.runtime.noise import generator, require_noise, require_uniform
 from genexport.runtime.wavenet import segments
 from genexport.runtime.wavenet.feed import Conditioner, NoiseSource
 from genexport.runtime.wavenet.forward import teacher_forced
-from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry
+from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry, look_back
 from genexport.runtime.wavenet.rollout import Batch, Rollout, Utterance
 
 MAX_UTTERANCES = 65_536
@@ -160,14 +160,14 @@ class WaveNetDriver(Driver):
         seeds = generator(seed)
 
         def generated(spans: list[tuple[int, int]]) -> list[Array]:
-            rows = []
+            rows: list[Utterance] = []
             for first, last in spans:
                 conditioner = self._conditioner(arrays, speaker).whole(mel)
                 conditioner.position = first
                 rows.append(Utterance(len(rows), conditioner, self._noise(arrays, int(seeds.integers(2**63))), last))
             share = (spans[-1][1] - spans[0][0]) / sum(row.ready for row in rows)
             parts: list[list[Array]] = [[] for _ in rows]
-            for index, piece in self._run(rows, arrays):
+            for index, piece in self._run(rows, arrays, primed=True):
                 parts[index].append(piece.audio)
                 progress(round(len(piece.audio) * share))
             return [arrays.join(pieces) for pieces in parts]
@@ -198,7 +198,13 @@ class WaveNetDriver(Driver):
         # A GPU gains nothing from fewer rows, and would have to capture each new shape.
         return Batch(session, self.signatures["generate"], arrays, rows, shrinks=self.device == "cpu")
 
-    def _run(self, utterances: list[Utterance], arrays: Arrays) -> Iterator[tuple[int, Rollout]]:
+    def _prime(self, batch: Batch) -> None:
+        channels = int(self.signatures["forward"].input("x").shape[2])
+        batch.prime(
+            self.session("forward", one_core=True), channels, min(look_back(self.config), segments.MOST_PRIMING)
+        )
+
+    def _run(self, utterances: list[Utterance], arrays: Arrays, primed: bool = False) -> Iterator[tuple[int, Rollout]]:
         utterances = sorted(utterances, key=lambda utterance: -utterance.ready)
         at_once = ROWS_PER_WORKER * self.workers if self.device == "cpu" else ROWS_PER_GPU
         for first in range(0, len(utterances), at_once):
@@ -207,6 +213,8 @@ class WaveNetDriver(Driver):
             shared = self.is_large("generate") and len(group) < 8 * self.workers
             count = 1 if shared else min(self.workers, len(group))
             batches = [self._batch(group[i::count], arrays, alone=count == 1) for i in range(count)]
+            if primed:
+                self.spread(self._prime, batches)
             while batches := [batch for batch in batches if batch.rows[0].ready]:
                 for results in self.spread(lambda batch: batch.advance(MAX_CALL_SAMPLES), batches):
                     yield from results

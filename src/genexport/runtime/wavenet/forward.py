@@ -6,7 +6,7 @@ from typing import NamedTuple
 from genexport.runtime.arrays import Array, Arrays
 from genexport.runtime.driver import Driver
 from genexport.runtime.wavenet.feed import Conditioner
-from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES
+from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, look_back
 
 
 class Piece(NamedTuple):
@@ -18,10 +18,9 @@ class Piece(NamedTuple):
 def teacher_forced(driver: Driver, arrays: Arrays, x: Array, conditioner_of: Callable[[int], Conditioner]) -> Array:
     """x (batch, channels, samples) -> logits (batch, out, samples)."""
     config, (batch, _, samples) = driver.config, x.shape
-    per_stack = config["layers"] // config["stacks"]
-    look_back = (config["kernel_size"] - 1) * config["stacks"] * (2**per_stack - 1)
+    overlap = look_back(config)
     # Spare cores take a stretch of time each, and repeat one receptive field to get its state.
-    stretches = max(min(driver.workers // batch, samples // (2 * look_back)), 1)
+    stretches = max(min(driver.workers // batch, samples // (2 * max(overlap, MAX_CALL_SAMPLES))), 1)
     one_core = batch * stretches >= driver.workers
     call = min(samples, MAX_CALL_SAMPLES)
     rows = max(min(MAX_CALL_SAMPLES // call, batch // driver.workers), 1) if driver.device == "cpu" else min(batch, 64)
@@ -29,7 +28,7 @@ def teacher_forced(driver: Driver, arrays: Arrays, x: Array, conditioner_of: Cal
     logits = arrays.zeros(batch, config["out_channels"], samples)
 
     def work(piece: Piece) -> None:
-        chosen, start = slice(piece.rows.start, piece.rows.stop), max(piece.first - look_back, 0)
+        chosen, start = slice(piece.rows.start, piece.rows.stop), max(piece.first - overlap, 0)
         conditioners, state = [conditioner_of(i) for i in piece.rows], arrays.zeros(len(piece.rows), int(state_size))
         for conditioner in conditioners:
             conditioner.position = start

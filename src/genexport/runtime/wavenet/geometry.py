@@ -1,9 +1,16 @@
 """How frames map to samples, and how much context the upsampler needs."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 MAX_CALL_SAMPLES = 1024  # bounds the memory of one call, and the wait between two reports of progress
+
+
+def look_back(config: Mapping[str, Any]) -> int:
+    """How many earlier samples one output depends on."""
+    return int((config["kernel_size"] - 1) * config["stacks"] * (2 ** (config["layers"] // config["stacks"]) - 1))
 
 
 @dataclass(frozen=True)

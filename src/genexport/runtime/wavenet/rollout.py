@@ -10,6 +10,8 @@ from genexport.runtime.sessions.base import Session
 from genexport.runtime.signature import Signature
 from genexport.runtime.wavenet.feed import Conditioner, NoiseSource
 
+PRIMING_CALL = 64
+
 
 class Rollout(NamedTuple):
     """Generated samples, each (samples,)."""
@@ -45,6 +47,17 @@ class Batch:
         self.state = arrays.zeros(len(rows), int(signature.input("state").shape[1]))
         self.channels = int(signature.input("condition").shape[2])
 
+    def prime(self, forward: Session, input_channels: int, samples: int) -> None:
+        """Give each row a silent past. A blank one, in mid-utterance, can kick a model into a lasting whistle."""
+        rows, x = len(self.rows), self.arrays.zeros(PRIMING_CALL, len(self.rows), input_channels)
+        x[:, :, input_channels // 2] = float(input_channels > 1)
+        condition = self.arrays.zeros(PRIMING_CALL, rows, self.channels)
+        for i, row in enumerate(self.rows):
+            condition[:, i] = row.conditioner.take(1)
+            row.conditioner.position -= 1
+        for _ in range(-(-samples // PRIMING_CALL)):
+            self.state = forward.run({"x": x, "condition": condition, "state": self.state})["next_state"]
+
     def advance(self, most: int) -> list[tuple[int, Rollout]]:
         """Up to `most` more samples of each row. A count that is not a multiple of the stride ends its row."""
         counts = [min(row.ready, most) for row in self.rows]
@@ -58,6 +71,6 @@ class Batch:
             condition[:count, i], noise[:count, i] = row.conditioner.take(count), row.noise.take(count)
         outputs = self.session.run({"condition": condition, "noise": noise, "state": self.state})
         self.state = outputs["next_state"]
-        if not self.arrays.xp.isfinite(outputs["audio"]).all():
+        if self.arrays.xp.isnan(outputs["audio"] + outputs["log_probs"]).any():
             raise InputError("Generation gave NaN: the mel or the noise is too large for this model and precision.")
         return [(row.index, Rollout(*(outputs[name][:n, i] for name in Rollout._fields))) for i, row, n in active_rows]

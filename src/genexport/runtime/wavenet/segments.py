@@ -7,7 +7,8 @@ import numpy as np
 
 from genexport.runtime.arrays import Array, Arrays
 
-WARM_UP = 512  # samples that a segment spends finding the signal from silence; they are thrown away
+MOST_PRIMING = 1024  # samples of silence before a segment
+WARM_UP = 256  # samples that a segment spends finding the signal from silence; they are thrown away
 FADE = 256
 SHORTEST = 4096
 SEGMENTS = 48  # the same on every machine, so that a seed gives the same audio everywhere
