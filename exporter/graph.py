@@ -14,10 +14,11 @@ from genexport.runtime.signature import Signature
 class Plan:
     """How a format wants loops and products laid out. It changes speed and size, never the result."""
 
-    block: int  # steps unrolled in a loop body; a power of two
+    block: int  # the most steps to unroll in a loop body; a power of two
     host_loop: bool = False  # the graph is one block, and the session repeats it
     fuses_activations: bool = False  # a product followed by an activation runs as one node
     max_batch: int = 64
+    weight_bytes: int = 4  # read for each weight of a product
 
 
 @dataclass(frozen=True)

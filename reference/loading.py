@@ -134,7 +134,9 @@ class ConfiguredLoader(Loader):
 
 def open_checkpoint(source: Source) -> Checkpoint:
     if isinstance(source.checkpoint, nn.Module):
-        return Checkpoint(f"The {type(source.checkpoint).__name__}", unwrapped(source.checkpoint.state_dict()), {})
+        return Checkpoint(
+            f"the given {type(source.checkpoint).__name__}", unwrapped(source.checkpoint.state_dict()), {}
+        )
     if not isinstance(source.checkpoint, str | os.PathLike):
         raise InputError(f"A checkpoint is a path or an nn.Module, not a {type(source.checkpoint).__name__}.")
     return read_checkpoint(Path(source.checkpoint))

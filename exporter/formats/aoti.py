@@ -17,7 +17,7 @@ from genexport.runtime.sessions.aoti import this_machine
 
 
 class InlineAffine(nn.Module):
-    """An Affine as a plain sum, which Inductor compiles. A call to the BLAS library costs more than one step's product."""
+    """An Affine as a plain sum, which Inductor compiles. A BLAS call costs more than one step's product."""
 
     rows: Tensor
     bias: Tensor | None

@@ -15,22 +15,23 @@ from torch.nn import functional as F
 from genexport.exporter.graph import Constants, Loop, Once, Plan
 from genexport.exporter.wavenet.stack import EXTRAS, Layer, Pre, Stack, Stage
 from genexport.reference.wavenet import output
-from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
 
 CHUNK = 64
-# Up to this many weights in a tap, a node costs more than reading the tap again, so past taps share a product.
-SMALL_TAP = 64 * 1024
+# Up to this many bytes in a tap, a node costs more than reading the tap again: past taps share a product,
+# and the block is short enough for its nodes to stay in the cache.
+SMALL_TAP = 256 * 1024
+SMALL_BLOCK = 8
 RESULTS = 4  # audio, draws, choices, log-probabilities
 
 Tensors = list[Tensor]
 
 
-def _schedule(config: WaveNetConfig, block: int, far_dilation: int, delays: list[int]) -> list[tuple[int, list[int]]]:
+def _schedule(small: bool, block: int, far_dilation: int, delays: list[int]) -> list[tuple[int, list[int]]]:
     dilation, past = delays[1], delays[1:]
     if dilation >= far_dilation:
         return [(far_dilation, past), (1, [0])]
-    if config.residual_channels * config.gate_channels <= SMALL_TAP:
+    if small:
         return [(1, delays)] if min(dilation, block) == 1 else [(min(dilation, block), past), (1, [0])]
     stages: dict[int, list[int]] = {block: []}
     for delay in reversed(delays):
@@ -168,14 +169,14 @@ class Generate(nn.Module):
 
     def __init__(self, eager: WaveNet, plan: Plan) -> None:
         super().__init__()
-        far_dilation = plan.block if plan.host_loop else max(CHUNK, plan.block)
-        self.stack = Stack(
-            eager, partial(_schedule, eager.config, plan.block, far_dilation), 1 + plan.fuses_activations
-        )
-        block = Block(self.stack, plan.block, far_dilation)
+        small = eager.config.residual_channels * eager.config.gate_channels * plan.weight_bytes <= SMALL_TAP
+        steps = min(plan.block, SMALL_BLOCK) if small else plan.block
+        far_dilation = steps if plan.host_loop else CHUNK
+        self.stack = Stack(eager, partial(_schedule, small, steps, far_dilation), 1 + plan.fuses_activations)
+        block = Block(self.stack, steps, far_dilation)
         self.piece_counts = [block.piece_count(layer) for layer in self.stack.each_layer()]
         self.chunked = not plan.host_loop and not all(self.piece_counts)
-        self.stride = far_dilation if self.chunked else plan.block
+        self.stride = far_dilation if self.chunked else steps
         self.run = Loop(Chunk(block, plan)) if self.chunked else Chunk(block, plan)
 
     def forward(self, condition: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:

@@ -12,12 +12,18 @@ from genexport.reference.wavenet.layers import CausalConv1d, ResidualConv1dGLU
 from genexport.reference.wavenet.model import WaveNet
 
 HALF = math.sqrt(0.5)
+RESCALED_EVERY = 4
 EXTRAS = 2  # state beside the histories: the last draw less the silent one, and the de-emphasis filter's last output
 
 # A layer's pre-activation: the tanh and sigmoid halves, as two tensors or side by side in one.
 Pre = list[Tensor]
 # From the delays of a layer's taps to its stages, longest stretch first: (steps at a time, delays).
 Schedule = Callable[[list[int]], list[tuple[int, list[int]]]]
+
+
+def _growth(layer: int) -> float:
+    """Each layer should scale the stream by sqrt(1/2). That waits for several layers, but not until fp16 overflows."""
+    return float(2 ** (layer % RESCALED_EVERY / 2))
 
 
 def _matrix(conv: nn.Module, tap: int = 0) -> Tensor:
@@ -48,9 +54,11 @@ class Stage(nn.Module):
 
 
 class Layer(nn.Module):
-    """One gated layer. It reads the residual stream less `offset`, the sum of all biases so far."""
+    """One gated layer. It reads (stream - `offset`) * `_growth(index)`, where the offset sums all biases so far."""
 
-    def __init__(self, eager: ResidualConv1dGLU, offset: Tensor, schedule: Schedule, halves: int, last: bool) -> None:
+    def __init__(
+        self, eager: ResidualConv1dGLU, offset: Tensor, index: int, schedule: Schedule, halves: int, last: bool
+    ) -> None:
         super().__init__()
         self.dilation, self.span = eager.conv.dilation, eager.conv.span
         taps = {k * self.dilation: _matrix(eager.conv, -1 - k) for k in range(self.span // self.dilation + 1)}
@@ -59,9 +67,12 @@ class Layer(nn.Module):
         bias = bias + sum(conv.bias for conv in conditions if conv.bias is not None)
         self.stages = nn.ModuleList()
         for i, (stretch, delays) in enumerate(schedule(list(taps))):
-            matrices = ([] if i else [_matrix(conv) for conv in conditions]) + [taps[delay] for delay in delays]
+            matrices = ([] if i else [_matrix(conv) for conv in conditions]) + [
+                taps[delay] / _growth(index) for delay in delays
+            ]
             self.stages.append(Stage(stretch, delays, torch.cat(matrices), None if i else bias, halves))
-        self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF)
+        self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1))
+        self.keep = 1.0 if (index + 1) % RESCALED_EVERY else 0.5 ** (RESCALED_EVERY / 2)
 
     def stage(self, index: int) -> Stage:
         return cast(Stage, self.stages[index])
@@ -70,7 +81,7 @@ class Layer(nn.Module):
         """Returns the next layer's input and the gate's output."""
         halves = pre if len(pre) == 2 else pre[0].chunk(2, 1)
         z = halves[0].tanh() * halves[1].sigmoid()
-        return x if self.out is None else self.out(z, x, keep=HALF), z
+        return x if self.out is None else self.out(z, x, keep=self.keep), z
 
 
 class Stack(Constants):
@@ -87,11 +98,10 @@ class Stack(Constants):
             offsets.append((offsets[-1] + _bias(layer.conv1x1_out)) * HALF)
         self.first = Affine(_matrix(eager.first_conv), exact=True)
         self.layers = nn.ModuleList(
-            Layer(layer, offset, schedule, halves, last=layer is layers[-1])
-            for layer, offset in zip(layers, offsets, strict=True)
+            Layer(layer, offsets[i], i, schedule, halves, last=layer is layers[-1]) for i, layer in enumerate(layers)
         )
         self.spans = [layer.conv.span for layer in layers]
-        self.constant("offsets", torch.stack(offsets))
+        self.constant("offsets", torch.stack([offset * _growth(i) for i, offset in enumerate(offsets)]))
 
         skips = list(zip((layer.conv1x1_skip for layer in layers), config.skip_scales, strict=True))
         skip_bias = torch.stack([_bias(conv) * scale for conv, scale in skips]).sum(0)

@@ -69,6 +69,10 @@ class WaveNetConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "upsample_scales", tuple(self.upsample_scales))
+        if not self.scalar_input:
+            object.__setattr__(self, "quantize_channels", self.out_channels)
+        elif self.out_channels == 2:
+            object.__setattr__(self, "output_distribution", "Normal")
         if self.family not in FAMILIES:
             raise InputError(f"family is {self.family!r}; it must be one of {', '.join(FAMILIES)}.")
         if self.stacks < 1 or self.layers % self.stacks:
@@ -93,14 +97,24 @@ class WaveNetConfig:
                 f"{self.out_channels} output channels are neither one Gaussian (2) nor a mixture (3 each)."
             )
 
+        for setting, used, families in (
+            ("legacy", self.legacy, ["r9y9-0.1"]),
+            ("log_scale_min", self.log_scale_min is not None, ["r9y9-0.1"]),
+            ("postprocess", self.deemphasis, ["r9y9-0.2"]),
+            ("global_gain_scale", self.gain != 1, ["r9y9-0.2"]),
+            ("output_distribution", self.output_distribution == "Normal" and self.out_channels > 2, ["r9y9-0.2"]),
+            ("input_type", self.input_type == "mulaw", ["r9y9-0.1", "r9y9-0.2"]),
+            ("cin_pad", self.cin_pad, ["amphion", "r9y9-0.2"]),
+        ):
+            if used and self.family not in families:
+                raise InputError(f"{setting}={getattr(self, setting)} does not apply to the {self.family} family.")
+
     @classmethod
     def from_amphion(cls, cfg: Any) -> "WaveNetConfig":
         """From the object that Amphion's constructor takes."""
         values = {ours: getattr(cfg.VOCODER, theirs) for theirs, ours in AMPHION_KEYS.items()}
         if not cfg.VOCODER.SCALAR_INPUT:
-            values |= {"input_type": "mulaw-quantize", "quantize_channels": values["out_channels"]}
-        elif values["out_channels"] == 2:
-            values["output_distribution"] = "Normal"
+            values["input_type"] = "mulaw-quantize"
         return cls("amphion", sample_rate=getattr(getattr(cfg, "preprocess", None), "sample_rate", None), **values)
 
     @property
@@ -135,8 +149,7 @@ class WaveNetConfig:
 
     @property
     def mu(self) -> int:
-        levels = self.quantize_channels if self.scalar_input else self.out_channels
-        return levels if self.family == "r9y9-0.1" else levels - 1
+        return self.quantize_channels - (self.family != "r9y9-0.1")
 
     @property
     def first_draw(self) -> int:

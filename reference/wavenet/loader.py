@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any, ClassVar
 
 import torch
@@ -148,16 +148,8 @@ class WaveNetLoader(ConfiguredLoader):
                 name, given, sizes, missing, [preset for preset in PRESETS if _fits(PRESETS[preset], sizes)]
             )
         chosen: dict[str, Any] = {key: values[key] for key in needed} | {"sample_rate": values.get("sample_rate")}
-        built_in = {field.name: field.default for field in fields(WaveNetConfig)} | sizes | chosen
-        for key in given.overrides & {
-            "legacy",
-            "input_type",
-            "output_distribution",
-            "postprocess",
-            "global_gain_scale",
-        }:
-            if values[key] != built_in[key]:
-                raise InputError(f"--set {key} does not apply to {name}: its family and output never use it.")
+        # Upstream ignores these two where they do not apply. Any other that is set is used, or refused below.
+        chosen |= {key: values[key] for key in given.overrides & CHOICES.keys() - {"legacy", "log_scale_min"}}
         try:
             config = WaveNetConfig(**(chosen | sizes))
         except InputError as error:

@@ -101,8 +101,12 @@ def test_a_bare_head_needs_its_head_count(cli):
 
 
 def test_bad_settings(cli):
-    for setting, cause in (("stack=2", "Did you mean stacks?"), ("stacks", "KEY=VALUE"), ("legacy=true", "not apply")):
-        assert cause in cli("onnx", "wavenet", checkpoint(VOICE), "--set", setting, status=2).err
+    for setting, cause in (
+        ("stack=2", "Did you mean stacks?"),
+        ("stacks", "KEY=VALUE"),
+        ("postprocess=inv_preemphasis", "not apply"),
+    ):
+        assert cause in cli("onnx", "wavenet", checkpoint(AMPHION), "--set", setting, status=2).err
 
 
 @pytest.mark.parametrize(("layers", "stacks", "cause"), [(24, 1, "dilation is 8,388,608"), (130, 65, "layer count")])
