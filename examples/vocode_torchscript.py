@@ -26,8 +26,7 @@ variate = (
     torch.randn_like(uniform) if config["output_distribution"] == "Normal" else torch.rand_like(uniform).logit(1e-5)
 )
 state = torch.zeros(1, signature["inputs"][-1]["shape"][1])
-with torch.jit.optimized_execution(False):  # the optimiser is slow on long graphs, and gains nothing here
-    audio = generate(condition, torch.stack([uniform, variate], dim=2), state)[0]
+audio = generate(condition, torch.stack([uniform, variate], dim=2), state)[0]
 
 with wave.open(wav_file, "wb") as wav:
     wav.setparams((1, 2, config["sample_rate"], 0, "NONE", ""))

@@ -27,6 +27,7 @@ _HOMES = {
     "WaveNet": "wavenet.model",
     "save": "saving",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """Turns a graph into ONNX by running it on stand-ins that record a node for each call.
 
-torch.onnx.export takes minutes over an unrolled block and adds nodes of its own; at batch 1 every node counts.
+torch.onnx.export takes most of a minute over an unrolled block and adds nodes of its own; at batch 1 every node counts.
 """
 
 import itertools

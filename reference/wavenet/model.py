@@ -24,6 +24,8 @@ class WaveNet(nn.Module):
         self.layers, self.stacks, self.kernel_size = config.layers, config.stacks, config.kernel_size
         self.cin_channels, self.mel_frame_pad = config.cin_channels, config.cin_pad
         self.upsample_scales, self.receptive_field = config.upsample_scales, config.receptive_field
+        self.residual_channels, self.gate_channels = config.residual_channels, config.gate_channels
+        self.skip_out_channels, self.dropout = config.skip_out_channels, config.dropout
 
         skip = config.skip_out_channels
         self.first_conv = Conv1d1x1(config.in_channels, config.residual_channels)

@@ -115,7 +115,7 @@ class TorchScriptSession(TorchSession):
             module = torch.jit.load(io.BytesIO(content)).to(device)
 
         def function(*inputs: "Tensor") -> Sequence["Tensor"]:
-            # The optimiser takes many seconds over an unrolled block, and changes the rounding between calls.
+            # The optimiser stalls the first calls, and then swaps in other kernels, so a seed might not repeat.
             with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 outputs: Sequence[Tensor] = module(*inputs)
                 return outputs
