@@ -180,7 +180,7 @@ def triton():
 def commands():
     def timed(title, target, *arguments):
         seconds = []
-        for _ in range(3):
+        while len(seconds) < 5 and sum(seconds) < 10:
             start = time.perf_counter()
             subprocess.run([*COMMAND, *arguments], check=True, capture_output=True, cwd=SCRATCH.name)
             seconds.append(time.perf_counter() - start)

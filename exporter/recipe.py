@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from genexport.errors import InputError
+from genexport.errors import InputError, first_line
 from genexport.exporter.graph import Graph, Plan
 from genexport.reference.recipe import RecipeModule
 from genexport.runtime.signature import BATCH, Port, Range, Signature
@@ -12,8 +12,11 @@ def graphs(model: RecipeModule, plan: Plan) -> list[Graph]:
     recipe = model.recipe
 
     def tensors(**sizes: int) -> dict[str, Tensor]:
-        inputs = model.example(0, **sizes)
-        return inputs | dict(zip(recipe.outputs, model(*inputs.values()), strict=True))
+        try:
+            inputs = model.example(0, **sizes)
+            return inputs | dict(zip(recipe.outputs, model(*inputs.values()), strict=True))
+        except Exception as error:  # the user's code can fail in any way
+            raise InputError(f"The recipe fails at the sizes {model.sizes | sizes}: {first_line(error)}") from error
 
     base = tensors()
     shapes: dict[str, list[int | str]] = {name: list(x.shape) for name, x in base.items()}

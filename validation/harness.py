@@ -12,6 +12,7 @@ import torch
 
 from genexport.errors import first_line
 from genexport.runtime.driver import Driver
+from genexport.text import Tell
 from genexport.validation import half
 from genexport.validation.outcome import Outcome
 from genexport.validation.report import Check, Status
@@ -44,7 +45,7 @@ def attempt(artifact: str, name: str, graph: str, device: str, run: Callable[[],
     return replace(check, graph=graph, device=device, seconds=time.perf_counter() - start)
 
 
-def check_driver(suite: Suite, driver: Driver, only: str | None, progress: Callable[[str], object]) -> Iterator[Check]:
+def check_driver(suite: Suite, driver: Driver, only: str | None, progress: Tell) -> Iterator[Check]:
     label = driver.artifact.label
     probes = suite.probes() | {"live inputs": Probe("", partial(live_inputs, suite))}
     widened = driver.precision == "fp16" and (driver.format, driver.device) == ("onnx", "cpu")

@@ -1,6 +1,7 @@
 """The checks of a recipe's or a timm model's artifact."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from genexport.reference.recipe import Recipe
 from genexport.reference.sampling import pick
@@ -25,6 +28,19 @@ MAX_RELATIVE_ERROR = 0.03
 MAX_DIFFERING_SHARE = 0.1
 
 Named = Mapping[str, np.ndarray]
+
+
+class InFloat64(TorchFunctionMode):
+    """Widens the tensors that a module makes for itself, which `module.double()` does not reach."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs or {}))
+        result = function(*args, **kwargs)
+        return _widened(result) if isinstance(result, Tensor) else result
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.double() if x.dtype == torch.float32 else x
 
 
 class RecipeSuite(Suite):
@@ -165,7 +181,9 @@ class RecipeSuite(Suite):
         return outcomes
 
     def _eager(self, model: Any, inputs: Named) -> dict[str, Tensor]:
-        outputs = model(*(self.tensor(inputs[name], model) for name in self._cases[0]))
+        ordered = [self.tensor(inputs[name], model) for name in self._cases[0]]
+        with InFloat64() if model is self.double else nullcontext():
+            outputs = model(*ordered)
         return dict(zip(self.recipe.outputs, outputs, strict=True))
 
     def _example(self, purpose: str, **wanted: int) -> dict[str, np.ndarray]:

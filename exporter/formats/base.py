@@ -3,7 +3,7 @@
 import logging
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -15,6 +15,7 @@ import torch
 from genexport.errors import GenexportError, InputError, first_line
 from genexport.exporter.graph import Graph, Plan
 from genexport.runtime.bundle import PRECISIONS, GraphFile
+from genexport.text import Tell
 from genexport.version import __version__
 
 
@@ -24,7 +25,7 @@ class WriterOptions:
     max_batch: int
     library: str | None
     device: str | None
-    progress: Callable[[str], object]
+    progress: Tell
 
 
 @contextmanager

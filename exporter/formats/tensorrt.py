@@ -101,7 +101,7 @@ class TensorRTWriter(Writer):
         return super().versions() | {self.library.module: self.trt.__version__}
 
     def details(self) -> dict[str, Any]:
-        library = {"library": self.library.name, "library_version": self.trt.__version__}
+        library = {"device": "cuda", "library": self.library.name, "library_version": self.trt.__version__}
         return library | {"target_gpus": self.library.target_gpus(), "profiles": self.profiles}
 
     def announcement(self) -> str:

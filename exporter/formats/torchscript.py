@@ -55,6 +55,16 @@ def _traced(module: nn.Module, example: tuple[Any, ...]) -> Any:
     return torch.jit.trace(Flat(module), inputs, strict=False, check_trace=False)
 
 
+def _follow_the_input_device(graph: Any) -> None:
+    """A trace records `x.new_zeros(...)` and the like with the device that x happened to be on."""
+    device = graph.prependNode(graph.create("prim::device", [list(graph.inputs())[1]])).output()
+    device.setType(torch._C.DeviceObjType.get())
+    for node in graph.findAllNodes("prim::Constant"):
+        if node.output().type().kind() == "DeviceObjType":
+            node.output().replaceAllUsesWith(device)
+            node.destroy()
+
+
 class TorchScriptWriter(Writer):
     def plan(self) -> Plan:
         return Plan(block=16, max_batch=self.options.max_batch)
@@ -63,7 +73,10 @@ class TorchScriptWriter(Writer):
         module = replaced(graph.module, lambda part: ScriptedLoop(part.body) if type(part) is Loop else part)
         content = io.BytesIO()
         with quiet_torch(graph, "TorchScript"):
-            torch.jit.save(_traced(module, graph.example()), content)
+            traced = _traced(module, graph.example())
+            if not graph.plain:
+                _follow_the_input_device(traced.graph)
+            torch.jit.save(traced, content)
         with zipfile.ZipFile(content) as saved, zipfile.ZipFile(folder / f"{stem}.pt", "w") as archive:
             for entry in saved.infolist():
                 if not entry.filename.endswith(".debug_pkl"):  # stack traces, with the paths of this machine

@@ -3,7 +3,7 @@
 import json
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from genexport.footprint import Footprint, measure
 from genexport.loading import open_artifact
 from genexport.runtime.bundle import Bundle
 from genexport.runtime.driver import usable_cores
+from genexport.text import Tell
 from genexport.validating import Validation, open_eager
 from genexport.validation.benchmark import EAGER, Timing, time_batch
 from genexport.validation.harness import exact_arithmetic
@@ -62,7 +63,7 @@ def bench(
     batches: Sequence[int],
     rounds: int,
     recipe: str | None,
-    progress: Callable[[str], object],
+    progress: Tell,
 ) -> Benchmark:
     bundle = Bundle(folder)
     bundle.require_whole()

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -16,6 +16,7 @@ from genexport.project import Entry
 from genexport.reference.locating import checkpoint_file, recipe_file, sidecars
 from genexport.registry import identify
 from genexport.runtime.bundle import MANIFEST, Bundle, sha256
+from genexport.text import Tell
 from genexport.validation.outcome import Outcome
 from genexport.validation.report import Check, Report, Status
 from genexport.version import __version__
@@ -94,7 +95,7 @@ def _already_built(entry: Entry, label: str, key: str) -> Report | None:
     return Report(str(entry.folder), bundle.manifest.model, "", checks)
 
 
-def _open(entry: Entry, tell: Callable[[str], object], progress: Callable[[str], object]) -> "Export":
+def _open(entry: Entry, tell: Tell, progress: Tell) -> "Export":
     from genexport.exporting import Export
     from genexport.reference.loading import Source
 
@@ -103,9 +104,7 @@ def _open(entry: Entry, tell: Callable[[str], object], progress: Callable[[str],
     return Export(entry.model, source, tell, progress)
 
 
-def build_entry(
-    entry: Entry, tell: Callable[[str], object], progress: Callable[[str], object]
-) -> Iterator[tuple[Report, int]]:
+def build_entry(entry: Entry, tell: Tell, progress: Tell) -> Iterator[tuple[Report, int]]:
     """A report and an exit status for each format and precision. One that fails does not stop the rest."""
     job, hashes = None, None
     for format, precision in itertools.product(entry.formats, entry.precisions):

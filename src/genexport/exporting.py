@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from genexport.loading import open_artifact
 from genexport.reference.loading import Loaded, Source, listed
 from genexport.registry import format_named, identify, model_named, one_of, resolve
 from genexport.runtime.bundle import MANIFEST, PRECISIONS, Artifact, Bundle, Manifest, sha256
+from genexport.text import Tell, silent
 from genexport.validating import Validation
 from genexport.validation.benchmark import slowdown
 from genexport.validation.report import Report
@@ -29,8 +30,6 @@ WEIGHTS = "weights.safetensors"
 DEFAULT_MAX_BATCH = 64
 MAX_BATCH = 4096
 KEPT_SHARES = (0.0, 0.125, 0.5)  # of the products left in fp32, at each try of a lower precision
-
-Tell = Callable[[str], object]
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Target:
     max_batch: int = DEFAULT_MAX_BATCH
     device: str | None = None  # for aoti
 
-    def writer(self, progress: Tell = len) -> Writer:
+    def writer(self, progress: Tell = silent) -> Writer:
         kind = resolve(format_named(self.format).writer)
         if one_of(self.precision, PRECISIONS, "precision") not in kind.precisions:
             raise InputError(f"{self.format} takes {' or '.join(kind.precisions)}, not {self.precision}.")
@@ -56,7 +55,7 @@ class Target:
 class Export:
     """One loaded model, to be written in any number of formats and precisions."""
 
-    def __init__(self, model: str, source: Source, tell: Tell = len, progress: Tell = len) -> None:
+    def __init__(self, model: str, source: Source, tell: Tell = silent, progress: Tell = silent) -> None:
         model, recipe = identify(model)
         self.model, self.kind, self.tell, self.progress = model, model_named(model), tell, progress
         progress("Reading the checkpoint")

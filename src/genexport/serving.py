@@ -29,11 +29,7 @@ def write_repository(
         bundle = Bundle(folder)
         bundle.require_whole()
         artifacts = by_preference(bundle.select(format, precision))
-        usable = [
-            a
-            for a in artifacts
-            if a.details.get("device", "cuda" if a.format == "tensorrt" else None) in (None, serving.device)
-        ]
+        usable = [a for a in artifacts if a.details.get("device", serving.device) == serving.device]
         if not usable:
             raise InputError(f"{folder} holds nothing that runs on {serving.device}.\nChoose another --device.")
         service, artifact = resolve(model_named(bundle.manifest.model).service), usable[0]

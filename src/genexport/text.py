@@ -1,4 +1,12 @@
-"""Keeps text from users' files as text. Like errors.py, any part may use it."""
+"""Text for the user. Like errors.py, any part may use it."""
+
+from collections.abc import Callable
+
+Tell = Callable[[str], object]
+
+
+def silent(text: str) -> None:
+    """A `Tell` for callers that want no messages."""
 
 
 def printable(text: str) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from genexport.reference.loading import Loader, Weights
 from genexport.registry import format_named, identify, model_named, resolve
 from genexport.runtime.bundle import Artifact, Bundle, GraphFile
 from genexport.runtime.sessions.base import has_gpu
+from genexport.text import Tell, silent
 from genexport.validation import fit, harness
 from genexport.validation.outcome import Outcome
 from genexport.validation.report import BUNDLE, Check, Report, Status
@@ -48,7 +49,7 @@ class Validation:
         device: object = "auto",
         seed: int = 0,
         samples: Samples = (),
-        progress: Callable[[str], object] = len,
+        progress: Tell = silent,
     ) -> None:
         self.model, self.config, self.eager, self.device = model, config, eager, device
         self.seed, self.samples, self.progress = seed, samples, progress
@@ -76,7 +77,7 @@ class Validation:
             if all(graph.source for graph in artifact.graphs.values()):
                 sources = {name: GraphFile(str(g.source), g.signature) for name, g in artifact.graphs.items()}
                 source = replace(artifact, format="onnx", graphs=sources)
-                checks = Validation._artifact(self._on_cpu, bundle, source, only)
+                checks = self._on_cpu._artifact(bundle, source, only)
                 yield from (replace(check, artifact=f"{label} source") for check in checks)
         except InputError as error:
             yield Check(label, "execution", Status.FAILED, Outcome(False, first_line(error)))
@@ -115,7 +116,7 @@ def validate(
     strict: bool = False,
     failures: PathLike | None = None,
     recipe: str | None = None,
-    progress: Callable[[str], object] = len,
+    progress: Tell = silent,
 ) -> Report:
     """Check every artifact of a bundle against its eager model. A failed check is reported, not raised."""
     opened = Bundle(Path(bundle))

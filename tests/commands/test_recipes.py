@@ -26,6 +26,12 @@ recipe = Recipe(
     inputs=lambda module, batch, time: {"x": torch.randn(batch, 3, time)},
     axes={"batch": (1, 8), "time": (4, 100)},
 )
+
+class MakesTensors(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.float() + x.new_ones(3)) @ torch.eye(2)
+
+maker = Recipe(lambda weights: MakesTensors(3, 2), lambda module, batch: {"x": torch.randn(batch, 3)})
 misnamed = Recipe(build, recipe.inputs, axes=recipe.axes, noise={"y": "uniform"})
 """
 
@@ -93,6 +99,12 @@ def test_a_plain_module_gets_every_format(cli, plain, format):
         torch.testing.assert_close(model(x), plain(x))
         with pytest.raises(genexport.InputError, match=r"expected \(batch, 3, time\)"):
             model(x[:, :2])
+
+
+def test_a_module_that_makes_its_own_tensors_has_no_fixed_device_or_precision(cli, plain):
+    torch.save(torch.nn.Linear(3, 2).state_dict(), "linear.pt")
+    cli("torchscript", "plain:maker", "linear.pt", "-o", "b")
+    assert torch.jit.load("b/forward.fp32.pt").to("meta")(torch.ones(5, 3, device="meta"))[0].shape == (5, 2)
 
 
 def test_an_installed_recipe_is_found_by_its_entry_point(cli, plain, monkeypatch):

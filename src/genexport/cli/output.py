@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from genexport.text import printable
+from genexport.text import Tell, printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -48,7 +48,7 @@ def show_report(report: "Report") -> None:
 
 
 @contextmanager
-def activity() -> Iterator[Callable[[str], object]]:
+def activity() -> Iterator[Tell]:
     """A spinner that says what is going on."""
     from rich.progress import Progress, SpinnerColumn, TextColumn
 

@@ -25,7 +25,6 @@ class OnnxSession(Session):
         self.names = [port.name for port in signature.outputs]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.enable_mem_pattern = False  # slower at batch 1, and it keeps a plan for every shape that it sees
         options.log_severity_level = 4  # errors reach the caller as exceptions
         options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores alone
         providers: list[Any] = ["CPUExecutionProvider"]
