@@ -86,6 +86,6 @@ def frozen_sampler(model, settings):
         def forward(self, cond):
             return self.model.sample([cond], *settings)
 
-    example, dynamic = (torch.randn(8, model.config.c_channels),), ({0: 2 * torch.export.Dim("pixels")},)
+    example, dynamic = (torch.randn(8, model.config.c_channels),), ({0: torch.export.Dim.DYNAMIC},)
     (stock,) = session(Sample(), example, threads=(2,), dynamic_shapes=dynamic)
     return lambda cond: stock.run(None, {"cond": cond})

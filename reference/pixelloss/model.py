@@ -101,8 +101,9 @@ class PixelLoss(nn.Module):
         """What each colour is drawn from, (pixels, 3, 256). The temperature multiplies the logits."""
         if cfg == 1.0:
             return self.logits(ids, cond) * temperature
-        conditional, unconditional = (self.logits(ids.repeat(2, 1), cond) * temperature).chunk(2)
-        return guide(conditional, unconditional, cfg, filter_threshold)
+        both = self.logits(ids.repeat(2, 1), cond) * temperature
+        # Slices, since torch.onnx.export fails on `chunk` along a dynamic axis.
+        return guide(both[: ids.size(0)], both[ids.size(0) :], cfg, filter_threshold)
 
     def sample(
         self,

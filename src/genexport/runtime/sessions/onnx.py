@@ -1,5 +1,6 @@
 """ONNX Runtime, on the CPU or on CUDA."""
 
+import re
 import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -33,8 +34,8 @@ class OnnxSession(Session):
             providers.insert(0, (CUDA, {"use_tf32": "0"}))
         try:
             self.session = onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
-        except RuntimeError as error:
-            if device != "cuda":
+        except Exception as error:  # its own types derive from nothing narrower
+            if device != "cuda" or not re.search("CUDA|CUDNN|CUBLAS", str(error), re.IGNORECASE):
                 raise
             raise UnavailableError(f"ONNX Runtime cannot start CUDA: {first_line(error)}") from error
         # Where CUDA's libraries are missing, ONNX Runtime only logs a line and runs on the CPU.

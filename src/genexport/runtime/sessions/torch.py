@@ -31,6 +31,7 @@ class Replay:
         import torch
 
         self.inputs, self.graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
+        function(*self.inputs)  # a thread's first product creates a cuBLAS handle, which a capture does not allow
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
             self.outputs = function(*self.inputs)
 
@@ -89,7 +90,7 @@ class TorchSession(Session):
         return {port.name: y for port, y in zip(self.signature.outputs, outputs, strict=True)}
 
     def _replay(self, inputs: list["Tensor"]) -> Sequence["Tensor"]:
-        """The first call with a set of shapes runs plainly, which warms it up; the second is captured."""
+        """The first call with a set of shapes runs plainly, since it may be the only one; the second is captured."""
         import torch
 
         # Buffers are only safe to reuse in the order of one stream.
