@@ -218,8 +218,8 @@ def test_the_timing_cache_calls_exist():
 
 
 def test_onnx_io_binding_on_the_cpu(exported, monkeypatch):
-    monkeypatch.setattr(OnnxSession, "_run_on_host", OnnxSession.run_bound)
     model = genexport.load(exported(VOICE))
+    monkeypatch.setattr(OnnxSession, "_run_on_host", OnnxSession.run_bound)
     assert_conforms(VOICE, model)
     mel = np.tile(expected(VOICE)["generate_mel"], 20)
     np.testing.assert_array_equal(np.concatenate(list(model.stream([mel], seed=0))), model.generate(mel, seed=0))
@@ -231,6 +231,7 @@ def test_onnx_io_binding_on_the_cpu(exported, monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="describes a machine without a GPU")
 def test_onnx_runtimes_silent_fall_back_is_caught(exported, monkeypatch):
+    bundle = exported(HEAD)
     monkeypatch.setattr(OnnxSession, "obstacle", lambda device, details: None)
     with pytest.raises(genexport.UnavailableError, match="CUDA"):
-        genexport.load(exported(HEAD), device="cuda")
+        genexport.load(bundle, device="cuda")
