@@ -93,11 +93,11 @@ class PixelLossDriver(Driver):
 
         return ExportedHead(self)
 
-    def checked_conditions(self, cond: Array, arrays: Arrays, name: str = "The condition") -> Array:
-        cond, channels = arrays.floats(cond, name), self.config["c_channels"]
+    def checked_conditions(self, cond: Array, arrays: Arrays) -> Array:
+        cond, channels = arrays.floats(cond, "The condition"), self.config["c_channels"]
         if cond.ndim != 2 or cond.shape[1] != channels or not len(cond):
             raise InputError(
-                f"{name} has shape {tuple(cond.shape)}; expected (rows, {channels}), with at least one row."
+                f"The condition has shape {tuple(cond.shape)}; expected (rows, {channels}), with at least one row."
             )
         return cond
 
