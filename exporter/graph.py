@@ -14,8 +14,7 @@ from genexport.runtime.signature import Signature
 class Plan:
     """How a format wants loops and products laid out. It changes speed and size, never the result."""
 
-    block: int  # the most steps to unroll in a loop body; a power of two
-    host_loop: bool = False  # the graph is one block, and the session repeats it
+    host_loop: bool = False  # the graph is one step, and the session repeats it
     fuses_activations: bool = False  # a product followed by an activation runs as one node
     max_batch: int = 64
     weight_bytes: int = 4  # read for each weight of a product
@@ -61,9 +60,9 @@ class Loop(nn.Module):
     Each format supplies this loop in its own way. This method is both the definition and the TorchScript source.
     """
 
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, body: nn.Module, long_state: bool = False) -> None:
         super().__init__()
-        self.body = body
+        self.body, self.long_state = body, long_state  # much of a long state passes through a step unchanged
 
     def forward(self, state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         steps: list[list[Tensor]] = []

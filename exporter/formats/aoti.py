@@ -45,8 +45,8 @@ class AotiWriter(Writer):
             raise UnavailableError("AOTInductor needs a C++ compiler. Install g++, or set CXX.")
 
     def plan(self) -> Plan:
-        # Compile time grows with the block, and AOTInductor has no loop with a dynamic length.
-        return Plan(block=1, host_loop=True, max_batch=self.options.max_batch)
+        # AOTInductor has no loop with a dynamic length.
+        return Plan(host_loop=True, max_batch=self.options.max_batch)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         self.options.progress(f"Compiling {graph.name}")

@@ -51,9 +51,7 @@ class OnnxWriter(Writer):
     def plan(self) -> Plan:
         # ONNX Runtime fuses an activation into Gemm alone.
         precision, most = self.options.precision, self.options.max_batch
-        return Plan(
-            16, fuses_activations=precision == "fp32", max_batch=most, weight_bytes=1 if precision == "int8" else 4
-        )
+        return Plan(fuses_activations=precision == "fp32", max_batch=most, weight_bytes=1 if precision == "int8" else 4)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         (folder / f"{stem}.onnx").write_bytes(onnx_bytes(graph))

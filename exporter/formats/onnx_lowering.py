@@ -1,6 +1,6 @@
 """Turns a graph into ONNX by running it on stand-ins that record a node for each call.
 
-torch.onnx.export takes most of a minute over an unrolled block and adds nodes of its own; at batch 1 every node counts.
+torch.onnx.export takes far longer and adds nodes of its own; at batch 1 every node counts.
 """
 
 import itertools
@@ -50,6 +50,9 @@ class Value:
     def dtype(self) -> torch.dtype:
         return self.example.dtype if isinstance(self.example, Tensor) else torch.int64
 
+    def dim(self) -> int:
+        return int(self.example.dim())
+
     def _operator(self, name: str, reflected: bool, *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
         return self.scope.call(name, getattr(operator, name), *operands)
@@ -67,13 +70,16 @@ def _example(x: Any) -> Any:
 
 
 class Scope:
-    """One ONNX graph or loop body being written. All scopes of a model share names and constants."""
+    """One ONNX graph or loop body being written.
+
+    It holds its own constants: ONNX Runtime hands those of an outer graph down again at every turn of a loop.
+    """
 
     def __init__(self, parent: "Scope | None" = None) -> None:
         self.written: list[onnx.NodeProto] = []
         self.numbers: Iterator[int] = parent.numbers if parent else itertools.count()
-        self.constants: dict[Any, onnx.TensorProto] = parent.constants if parent else {}
-        self.sources: list[Tensor] = parent.sources if parent else []  # keeps each address in `constants` taken
+        self.constants: dict[Any, onnx.TensorProto] = {}
+        self.sources: list[Tensor] = []  # keeps each address in `constants` taken
 
     def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record one PyTorch call, and compute its example."""
@@ -99,7 +105,7 @@ class Scope:
         if key not in self.constants:
             if isinstance(x, Tensor):
                 self.sources.append(x)
-            self.constants[key] = numpy_helper.from_array(np.asarray(x), f"c{len(self.constants)}")
+            self.constants[key] = numpy_helper.from_array(np.asarray(x), f"c{next(self.numbers)}")
         return self.constants[key].name
 
     def integers(self, values: Sequence[Any]) -> str:
@@ -107,6 +113,11 @@ class Scope:
         if all(isinstance(value, int) for value in values):
             return self.name(np.array(values, np.int64))
         return self.node("Concat", *(self.integers([v]) if isinstance(v, int) else v for v in values), axis=0)
+
+    def graph(
+        self, name: str, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
+    ) -> onnx.GraphProto:
+        return helper.make_graph(self.written, name, inputs, outputs, list(self.constants.values()))
 
     def fresh(self, example: Tensor) -> Value:
         return Value(self, f"v{next(self.numbers)}", example)
@@ -116,25 +127,37 @@ def _untyped(name: str, value: Value) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, ELEMENT_TYPES[value.dtype], [None] * value.example.dim())
 
 
-class Scan(nn.Module):
-    """A Loop, as an ONNX Scan."""
+class OnnxLoop(nn.Module):
+    """A Loop as an ONNX Scan, which slices inputs without a copy, or an ONNX Loop, which hands on state without one."""
 
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self, loop: Loop) -> None:
         super().__init__()
-        self.body = body
+        self.body, self.scans = loop.body, not loop.long_state
 
     def forward(self, state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
         outer = inputs[0].scope
         inner = Scope(outer)
-        carried, slices = [inner.fresh(x.example) for x in state], [inner.fresh(x.example[0]) for x in inputs]
+        carried = [inner.fresh(x.example) for x in state]
+        if self.scans:
+            slices = [inner.fresh(x.example[0]) for x in inputs]
+            given, flags = carried + slices, []
+        else:
+            index, going = inner.fresh(torch.tensor(0)), inner.fresh(torch.tensor(True))
+            slices = [Value(inner, inner.node("Gather", x, index), x.example[0]) for x in inputs]
+            given, flags = [index, going, *carried], [going]
         next_state, outputs = self.body(list(carried), list(slices))
         # Each output of a body must be made by a node of its own.
-        taken, results = {x.name for x in carried + slices}, []
-        for y in next_state + outputs:
+        taken, results = {x.name for x in given}, []
+        for y in flags + next_state + outputs:
             results.append(_untyped(inner.node("Identity", y) if y.name in taken else y.name, y))
             taken.add(y.name)
-        body = helper.make_graph(inner.written, "body", [_untyped(x.name, x) for x in carried + slices], results)
-        names = outer.nodes("Scan", state + inputs, len(results), body=body, num_scan_inputs=len(inputs))
+        body = inner.graph("body", [_untyped(x.name, x) for x in given], results)
+        count = len(next_state) + len(outputs)
+        if self.scans:
+            names = outer.nodes("Scan", state + inputs, count, body=body, num_scan_inputs=len(inputs))
+        else:
+            trips = outer.node("Squeeze", inputs[0].size(0))
+            names = outer.nodes("Loop", [trips, np.array(True), *state], count, body=body)
         steps = len(inputs[0].example)
         examples = [x.example for x in next_state] + [torch.stack([y.example] * steps) for y in outputs]
         values = [Value(outer, *pair) for pair in zip(names, examples, strict=True)]
@@ -160,7 +183,7 @@ class QuantisedProduct(nn.Module):
 def _native(part: nn.Module) -> nn.Module:
     if isinstance(part, Int8Product):
         return QuantisedProduct(part)
-    return Scan(part.body) if type(part) is Loop else part
+    return OnnxLoop(part) if type(part) is Loop else part
 
 
 def lower(graph: Graph) -> onnx.ModelProto:
@@ -178,7 +201,7 @@ def lower(graph: Graph) -> onnx.ModelProto:
         return helper.make_tensor_value_info(port.name, ELEMENT_TYPES[getattr(torch, port.dtype)], shape)
 
     ports = [[described(port) for port in side] for side in (signature.inputs, signature.outputs)]
-    proto = helper.make_graph(scope.written, graph.name, ports[0], ports[1], list(scope.constants.values()))
+    proto = scope.graph(graph.name, *ports)
     quantised = any(isinstance(part, QuantisedProduct) for part in module.modules())
     opsets = [helper.make_opsetid("", OPSET), *([helper.make_opsetid(CONTRIB, 1)] if quantised else [])]
     return helper.make_model(proto, opset_imports=opsets, ir_version=IR_VERSION)

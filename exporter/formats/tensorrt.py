@@ -47,8 +47,8 @@ class TensorRTWriter(Writer):
         self.profiles: dict[str, Any] = {}
 
     def plan(self) -> Plan:
-        # TensorRT stores a weight again for each unrolled step, and cannot capture a loop of its own in a CUDA graph.
-        return Plan(block=1, host_loop=True, max_batch=self.options.max_batch)
+        # TensorRT cannot capture a loop of its own in a CUDA graph.
+        return Plan(host_loop=True, max_batch=self.options.max_batch)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         source = onnx_bytes(graph)

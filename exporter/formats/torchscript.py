@@ -67,7 +67,7 @@ def _follow_the_input_device(graph: Any) -> None:
 
 class TorchScriptWriter(Writer):
     def plan(self) -> Plan:
-        return Plan(block=16, max_batch=self.options.max_batch)
+        return Plan(max_batch=self.options.max_batch)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         module = replaced(graph.module, lambda part: ScriptedLoop(part.body) if type(part) is Loop else part)

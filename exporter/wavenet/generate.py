@@ -1,11 +1,15 @@
-"""Generation, with the loop and the sampler inside the graph.
+"""Generation, with the loops and the sampler inside the graph.
 
-Steps are unrolled in blocks. A past tap is known `delay` steps ahead, so it is one product for that many steps,
-and its weights are read that much less often. Long histories stay outside the block loop and move once per chunk.
+A past tap is known `dilation` steps ahead, so one product can serve that many steps, and its weights are read that much
+less often. Hence loops over ever shorter chunks nest around one step. Nothing is unrolled: a short body stays in cache.
+
+Each body takes (condition, uniform, variate, past taps' products from the loops around it) and returns (logits, choice,
+draw, those layers' inputs). These are (*turns, batch, channels), with an axis for each loop inside the body, so that
+the loops in between only slice and stack them. A body's state is the last draw, its own layers' histories, and those
+further in. A history is a list of (steps * batch, channels) pieces, each as long as the body, so it moves by renaming.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import torch
@@ -13,155 +17,122 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Constants, Loop, Once, Plan
-from genexport.exporter.wavenet.stack import EXTRAS, Layer, Pre, Stack, Stage
+from genexport.exporter.wavenet.stack import Stack, Taps
 from genexport.reference.wavenet import output
+from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
 
-CHUNK = 64
-# Up to this many bytes in a tap, a node costs more than reading the tap again: past taps share a product,
-# and the block is short enough for its nodes to stay in the cache.
+# Up to this many bytes in a tap, starting another loop costs more than reading some taps again.
 SMALL_TAP = 256 * 1024
-SMALL_BLOCK = 8
-RESULTS = 4  # audio, draws, choices, log-probabilities
+CHUNKS_IF_SMALL = (64, 16, 4)
+CHUNKS_IF_LARGE = (64, 16, 8, 4, 2)
 
 Tensors = list[Tensor]
 
 
-def _schedule(small: bool, block: int, far_dilation: int, delays: list[int]) -> list[tuple[int, list[int]]]:
-    dilation, past = delays[1], delays[1:]
-    if dilation >= far_dilation:
-        return [(far_dilation, past), (1, [0])]
-    if small:
-        return [(1, delays)] if min(dilation, block) == 1 else [(min(dilation, block), past), (1, [0])]
-    stages: dict[int, list[int]] = {block: []}
-    for delay in reversed(delays):
-        stages.setdefault(min(1 << (max(delay, 1).bit_length() - 1), block), []).append(delay)
-    return list(stages.items())
+def _take(items: Iterator[Tensor], count: int) -> Tensors:
+    return [next(items) for _ in range(count)]
 
 
-class Timeline:
-    """A signal around a block, in pieces of (steps * batch, channels) that are joined or cut only once."""
+class Step(nn.Module):
+    """One draw. `served` lists the layers whose past taps come as inputs, in their order there."""
 
-    def __init__(self, pieces: Tensors, steps_each: int, first: int) -> None:
-        self.pieces = {(first + i * steps_each, steps_each): piece for i, piece in enumerate(pieces)}
+    steps = 1
+    turns: tuple[int, ...] = ()
 
-    def join(self, first: int, steps: int) -> Tensor:
-        parts, at, end = [], first, first + steps
-        while at < end:
-            longest = max(n for start, n in self.pieces if start == at and at + n <= end)
-            parts.append(self.pieces[at, longest])
-            at += longest
-        return self.pieces.setdefault((first, steps), parts[0] if len(parts) == 1 else torch.cat(parts))
-
-    def cut(self, first: int, steps: int) -> Tensor:
-        if (first, steps) not in self.pieces:
-            (start, length), whole = next(iter(self.pieces.items()))
-            self.pieces |= Timeline(list(whole.chunk(length // steps)), steps, start).pieces
-        return self.pieces[first, steps]
-
-
-def _pre_activations(
-    layer: Layer, index: int, line: Timeline, condition: Timeline, pre: Pre, first: int, steps: int
-) -> Iterator[Pre]:
-    """Apply the stages from `index` on, and yield each step's result. Lazy: a stretch needs the steps before it."""
-    if index == len(layer.stages):
-        yield pre
-        return
-    stage = layer.stage(index)
-    stretch, count = stage.stretch, steps // stage.stretch
-    pieces = [half.chunk(count) if count > 1 else [half] for half in pre]
-    for i, at in enumerate(range(first, first + steps, stretch)):
-        terms = [] if index else [condition.cut(at, stretch)]
-        terms += [line.join(at - delay, stretch) for delay in stage.delays]
-        part = stage(terms, [half[i] for half in pieces])
-        yield from _pre_activations(layer, index + 1, line, condition, part, at, stretch)
-
-
-class Block(Constants):
-    """`steps` draws. Layers from `far_dilation` up get their past taps as inputs, and return what they saw."""
-
-    emphasis: Tensor
-
-    def __init__(self, stack: Stack, steps: int, far_dilation: int) -> None:
+    def __init__(self, stack: Stack, served: list[int]) -> None:
         super().__init__()
-        self.stack, self.steps, self.far_dilation = stack, steps, far_dilation
-        # y[n] = x[n] + a * y[n - 1] for a whole block, as a product with (last y, x[0], x[1], ...)
-        lags = torch.arange(1, steps + 1)[:, None] - torch.arange(steps + 1)
-        self.constant("emphasis", torch.where(lags >= 0, stack.config.deemphasis ** lags.double().abs(), 0.0))
+        self.stack, self.served = stack, served
 
     def forward(self, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        config, steps = self.stack.config, self.steps
-        draw, filtered, *pieces = state
-        condition, uniform, variate, *far_halves = inputs  # each (steps * batch, channels)
-        conditions, history, far = Timeline([condition], steps, 0), iter(pieces), iter(far_halves)
-        layers = []
-        for layer in self.stack.each_layer():
-            past = [next(history) for _ in range(self.piece_count(layer))]
-            line = Timeline(past, min(layer.dilation, steps), -layer.span)
-            pre = [] if past else [next(far) for _ in layer.stage(0).halves]
-            layers.append((layer, line, _pre_activations(layer, 1 if pre else 0, line, conditions, pre, 0, steps)))
-
-        uniforms, variates = uniform.chunk(steps), variate.chunk(steps)
-        all_logits, choices, draws = [], [], []
-        for t in range(steps):
-            x, gates = self._embed(draw), []
-            for layer, line, pre_activations in layers:
-                line.pieces[t, 1] = x
-                x, z = layer(next(pre_activations), x)
-                gates.append(z)
-            all_logits.append(self.stack.head(gates))
-            choices.append(output.choose(config, all_logits[-1], uniforms[t]))
-            draw = output.value_of(config, all_logits[-1], choices[-1], variates[t])
-            draws.append(draw)
-
-        raw, chosen = torch.cat(draws), torch.cat(choices)
-        log_probs = output.log_probability(config, torch.cat(all_logits), chosen, variate)
-        audio = output.expand(config, raw).reshape(steps, -1)
-        if config.deemphasis:
-            audio = torch.matmul(self.emphasis, torch.cat([filtered.reshape(1, -1), audio]))
-        pieces, seen = [], []
-        for layer, line, _ in layers:
-            each = min(layer.dilation, steps)
-            pieces += [line.join(steps - layer.span + i * each, each) for i in range(self.piece_count(layer))]
-            seen += [] if self.piece_count(layer) else [line.join(0, steps)]
-        return [draw, audio[-1:].reshape(-1, 1), *pieces], [audio, raw, chosen, log_probs, *seen]
-
-    def piece_count(self, layer: Layer) -> int:
-        """How many tensors of the state hold this layer's history. None do for a far layer."""
-        return layer.span // min(layer.dilation, self.steps) if layer.dilation < self.far_dilation else 0
+        stack, (condition, uniform, variate, *halves) = self.stack, inputs
+        given, held = iter(halves), iter(state[1:])
+        products = {i: _take(given, stack.halves) for i in self.served}
+        x, seen, gates, pieces = self._embed(state[0]), [], [], []
+        for i, layer in enumerate(stack.each_layer()):
+            seen.append(x)
+            if i in products:
+                pre = layer.now([x], products[i])
+            else:
+                window = [*_take(held, layer.span), x]
+                pre = layer.now([condition, *(window[-1 - delay] for delay in layer.now.delays)])
+                pieces += window[1:]
+            x, z = layer(pre, x)
+            gates.append(z)
+        logits = stack.head(gates)
+        choice = output.choose(stack.config, logits, uniform)
+        draw = output.value_of(stack.config, logits, choice, variate)
+        return [draw, *pieces], [logits, choice, draw, *(seen[i] for i in self.served)]
 
     def _embed(self, draw: Tensor) -> Tensor:
-        first = self.stack.first
-        return (
-            draw * first.weight if self.stack.config.scalar_input else F.embedding(draw.long().squeeze(1), first.weight)
-        )
+        weight = self.stack.first.weight
+        return draw * weight if self.stack.config.scalar_input else F.embedding(draw.long().squeeze(1), weight)
 
 
 class Chunk(nn.Module):
-    """Loops over blocks. If there are far layers, their histories end its state, and it covers `far_dilation` steps."""
+    """Applies some layers' past taps for `steps` steps, and then loops over `inner`.
 
-    def __init__(self, block: Block, plan: Plan) -> None:
+    A chunk of one step is all that a call does. Its histories stay whole, as (span, batch, channels).
+    """
+
+    def __init__(self, inner: "Chunk | Step", steps: int, config: WaveNetConfig, taps: list[Taps]) -> None:
         super().__init__()
-        self.steps, self.far_dilation, self.config = block.steps, block.far_dilation, block.stack.config
-        self.loop = (Once if plan.host_loop else Loop)(block)
-        far = [layer for layer in block.stack.each_layer() if not block.piece_count(layer)]
-        self.far_stages, self.far_spans = nn.ModuleList(layer.stage(0) for layer in far), [layer.span for layer in far]
+        self.config, self.steps, self.taps = config, steps, nn.ModuleList(taps)
+        self.turns: tuple[int, ...] = (steps // inner.steps, *inner.turns)
+        self.loop = Loop(inner) if steps > 1 else Once(inner)
 
     def forward(self, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        config, near = self.config, len(state) - len(self.far_spans)
-        condition, noise = inputs  # (samples, batch, channels)
-        batch = noise.size(1)
-        rows = batch * self.steps
-        scanned = [condition.reshape(-1, rows, config.cin_channels + config.gin_channels)]
-        scanned += [column.reshape(-1, rows, 1) for column in noise.chunk(2, 2)]
-        for stage, span, history in zip(self.far_stages, self.far_spans, state[near:], strict=True):
-            pre = cast(Stage, stage).over_window(condition, history, span, lag=self.far_dilation)
-            scanned += [half.reshape(-1, rows, config.gate_channels // len(pre)) for half in pre]
-        carried, outputs = self.loop(state[:near], scanned)
-        for span, history, seen in zip(self.far_spans, state[near:], outputs[RESULTS:], strict=True):
-            seen = seen.reshape(-1, batch, config.residual_channels)
-            carried = [*carried, torch.cat([history[self.far_dilation :], seen]) if span > self.far_dilation else seen]
-        return carried, [y.reshape(-1, batch) for y in outputs[:RESULTS]]
+        config, steps, held = self.config, self.steps, iter(state[1:])
+        condition = inputs[0].reshape(-1, config.cin_channels + config.gin_channels)
+        scanned, histories = list(inputs), []
+        for taps in cast(Iterable[Taps], self.taps):
+            history = _take(held, max(taps.delays) // steps if steps > 1 else 1)
+            past = [
+                history[-delay // steps] if steps > 1 else history[0][-delay : 1 - delay or None].squeeze(0)
+                for delay in taps.delays
+            ]
+            pre = taps([condition, *past])
+            scanned += [half.reshape(*self.turns, -1, config.gate_channels // len(pre)) for half in pre]
+            histories.append(history)
+        (draw, *further_in), outputs = self.loop([state[0], *held], scanned)
+        passed_on, pieces = len(outputs) - len(histories), []
+        for history, seen in zip(histories, outputs[passed_on:], strict=True):
+            if steps > 1:
+                pieces += [*history[1:], seen.reshape(-1, config.residual_channels)]
+            else:
+                pieces.append(torch.cat([history[0][1:], seen]))
+        return [draw, *pieces, *further_in], outputs[:passed_on]
+
+
+class Decoded(Constants):
+    """The outermost body. It returns audio, draws, choices and log-probabilities. The last audio starts its state."""
+
+    emphasis: Tensor
+
+    def __init__(self, inner: Chunk, config: WaveNetConfig) -> None:
+        super().__init__()
+        self.inner, self.config = inner, config
+        # y[n] = x[n] + a * y[n - 1] for all the steps, as a product with (last y, x[0], x[1], ...)
+        lags = torch.arange(1, inner.steps + 1)[:, None] - torch.arange(inner.steps + 1)
+        self.constant("emphasis", torch.where(lags >= 0, config.deemphasis ** lags.double().abs(), 0.0))
+
+    def forward(self, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
+        config, variate = self.config, inputs[2]
+        carried, (logits, choices, draws) = self.inner(state[1:], inputs)
+        audio = output.expand(config, draws).reshape(self.inner.steps, -1)
+        if config.deemphasis:
+            audio = torch.matmul(self.emphasis, torch.cat([state[0].reshape(1, -1), audio]))
+        log_probs = output.log_probability(config, logits, choices, variate)
+        return [audio[-1:].reshape(-1, 1), *carried], [audio, draws, choices, log_probs]
+
+
+def _chunk_lengths(config: WaveNetConfig, plan: Plan) -> list[int]:
+    """Longest first."""
+    if plan.host_loop:
+        return [1]
+    small = config.residual_channels * config.gate_channels * plan.weight_bytes <= SMALL_TAP
+    *longer, shortest = CHUNKS_IF_SMALL if small else CHUNKS_IF_LARGE
+    return [*(steps for steps in longer if steps <= max(config.dilations)), shortest]
 
 
 class Generate(nn.Module):
@@ -169,32 +140,30 @@ class Generate(nn.Module):
 
     def __init__(self, eager: WaveNet, plan: Plan) -> None:
         super().__init__()
-        small = eager.config.residual_channels * eager.config.gate_channels * plan.weight_bytes <= SMALL_TAP
-        steps = min(plan.block, SMALL_BLOCK) if small else plan.block
-        far_dilation = steps if plan.host_loop else CHUNK
-        self.stack = Stack(eager, partial(_schedule, small, steps, far_dilation), 1 + plan.fuses_activations)
-        block = Block(self.stack, steps, far_dilation)
-        self.piece_counts = [block.piece_count(layer) for layer in self.stack.each_layer()]
-        self.chunked = not plan.host_loop and not all(self.piece_counts)
-        self.stride = far_dilation if self.chunked else steps
-        self.run = Loop(Chunk(block, plan)) if self.chunked else Chunk(block, plan)
+        lengths = _chunk_lengths(eager.config, plan)
+        self.stack = stack = Stack(eager, plan, ahead_from=lengths[-1])
+        # The length of the chunk that serves each layer, or 0 where the step keeps the history itself.
+        serving = [next((steps for steps in lengths if steps <= layer.dilation), 0) for layer in stack.each_layer()]
+        self.order = sorted(range(len(serving)), key=lambda i: -serving[i])  # of the histories in the loop's state
+        layers = list(zip(stack.each_layer(), serving, strict=True))
+        body: Chunk | Step = Step(stack, [i for i in self.order if serving[i]])
+        for length in reversed(lengths):
+            body = Chunk(body, length, stack.config, [cast(Taps, x.ahead) for x, steps in layers if steps == length])
+        self.stride, self.turns = body.steps, body.turns
+        self.piece_counts = [1 if plan.host_loop else layer.span // max(steps, 1) for layer, steps in layers]
+        decoded = Decoded(cast(Chunk, body), stack.config)
+        self.loop = Once(decoded) if plan.host_loop else Loop(decoded, long_state=True)
 
     def forward(self, condition: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         config, batch = self.stack.config, noise.size(1)
-        fresh, (draw, filtered), histories = self.stack.unpack(state)
-        near = [i for i, count in enumerate(self.piece_counts) if count]
-        far = [i for i, count in enumerate(self.piece_counts) if not count]
-        carried = [draw + float(config.first_draw), filtered]
-        carried += [piece for i in near for piece in histories[i].flatten(0, 1).chunk(self.piece_counts[i])]
-        inputs = [x.reshape(-1, self.stride, batch, x.size(2)) if self.chunked else x for x in (condition, noise)]
-        carried, outputs = self.run(carried + [histories[i] for i in far], inputs)
+        fresh, (draw, filtered), histories = self.stack.unpack(state, self.piece_counts)
+        pieces = [piece.flatten(0, 1) if self.stride > 1 else piece for i in self.order for piece in histories[i]]
+        inputs = [x.reshape(-1, *self.turns, batch, x.size(2)) for x in (condition, *noise.chunk(2, 2))]
+        (filtered, draw, *pieces), outputs = self.loop([filtered, draw + float(config.first_draw), *pieces], inputs)
 
-        rest = iter(carried[EXTRAS:])
-        for i in near:
-            joined = torch.cat([next(rest) for _ in range(self.piece_counts[i])])
-            histories[i] = joined.reshape(-1, batch, config.residual_channels)
-        for i in far:
-            histories[i] = next(rest)
+        held = iter(pieces)
+        for i in self.order:
+            histories[i] = [x.reshape(-1, batch, config.residual_channels) for x in _take(held, self.piece_counts[i])]
         audio, *drawn = (y.reshape(-1, batch) for y in outputs)
-        next_state = self.stack.pack(fresh, [carried[0] - float(config.first_draw), carried[1]], histories)
+        next_state = self.stack.pack(fresh, [draw - float(config.first_draw), filtered], histories)
         return (audio / config.gain).clamp(-1.0, 1.0), *drawn, next_state

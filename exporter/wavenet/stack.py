@@ -1,7 +1,7 @@
 """The residual stack with every scale and bias folded away, as products over (rows, channels)."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
@@ -17,8 +17,6 @@ EXTRAS = 2  # state beside the histories: the last draw less the silent one, and
 
 # A layer's pre-activation: the tanh and sigmoid halves, as two tensors or side by side in one.
 Pre = list[Tensor]
-# From the delays of a layer's taps to its stages, longest stretch first: (steps at a time, delays).
-Schedule = Callable[[list[int]], list[tuple[int, list[int]]]]
 
 
 def _growth(layer: int) -> float:
@@ -34,48 +32,42 @@ def _bias(conv: nn.Module) -> Tensor:
     return cast(Tensor, conv.bias)
 
 
-class Stage(nn.Module):
-    """One product towards a pre-activation, for `stretch` steps: some taps, and in the first, the condition."""
+class Taps(nn.Module):
+    """One product towards a pre-activation: of the condition, unless an earlier product had it, and of some taps."""
 
-    def __init__(self, stretch: int, delays: list[int], weight: Tensor, bias: Tensor | None, halves: int) -> None:
+    def __init__(self, delays: list[int], matrices: list[Tensor], bias: Tensor | None, halves: int) -> None:
         super().__init__()
-        self.stretch, self.delays = stretch, delays
+        self.delays = delays
         biases = [None] * halves if bias is None else bias.chunk(halves)
-        self.halves = nn.ModuleList(map(Affine, weight.chunk(halves, 1), biases))
+        self.halves = nn.ModuleList(map(Affine, torch.cat(matrices).chunk(halves, 1), biases))
 
-    def forward(self, terms: list[Tensor], pre: Pre) -> Pre:
-        x = terms[0] if len(terms) == 1 else torch.cat(terms, 1)
+    def forward(self, terms: list[Tensor], pre: Pre | None = None) -> Pre:
+        x = terms[0] if len(terms) == 1 else torch.cat(terms, -1)
+        x = x.flatten(0, 1) if x.dim() == 3 else x
         return [half(x, pre[i] if pre else None, consume=True) for i, half in enumerate(self.halves)]
-
-    def over_window(self, condition: Tensor, window: Tensor, span: int, lag: int = 0) -> Pre:
-        """As a first stage. `window` (time, batch, channels) starts `span` steps before `condition`, and ends `lag`."""
-        taps = [window[span - delay : lag - delay or None] for delay in self.delays]
-        return self.forward([torch.cat([condition, *taps], 2).flatten(0, 1)], [])
 
 
 class Layer(nn.Module):
-    """One gated layer. It reads (stream - `offset`) * `_growth(index)`, where the offset sums all biases so far."""
+    """One gated layer. It reads (stream - `offset`) * `_growth(index)`, where the offset sums all biases so far.
+
+    With `ahead`, the condition and the past taps are a product of their own, which can be made early.
+    """
 
     def __init__(
-        self, eager: ResidualConv1dGLU, offset: Tensor, index: int, schedule: Schedule, halves: int, last: bool
+        self, eager: ResidualConv1dGLU, offset: Tensor, index: int, ahead: bool, halves: int, last: bool
     ) -> None:
         super().__init__()
         self.dilation, self.span = eager.conv.dilation, eager.conv.span
-        taps = {k * self.dilation: _matrix(eager.conv, -1 - k) for k in range(self.span // self.dilation + 1)}
+        delays = list(range(self.span, -1, -self.dilation))
+        taps = [_matrix(eager.conv, k) for k in range(len(delays))]
         conditions = [conv for conv in (eager.conv1x1c, eager.conv1x1g) if conv is not None]
-        bias = _bias(eager.conv) + sum(offset @ tap for tap in taps.values())
+        bias = _bias(eager.conv) + sum(offset @ tap for tap in taps)
         bias = bias + sum(conv.bias for conv in conditions if conv.bias is not None)
-        self.stages = nn.ModuleList()
-        for i, (stretch, delays) in enumerate(schedule(list(taps))):
-            matrices = ([] if i else [_matrix(conv) for conv in conditions]) + [
-                taps[delay] / _growth(index) for delay in delays
-            ]
-            self.stages.append(Stage(stretch, delays, torch.cat(matrices), None if i else bias, halves))
+        matrices = [_matrix(conv) for conv in conditions] + [tap / _growth(index) for tap in taps]
+        self.ahead = Taps(delays[:-1], matrices[:-1], bias, halves) if ahead else None
+        self.now = Taps([0], matrices[-1:], None, halves) if ahead else Taps(delays, matrices, bias, halves)
         self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1))
         self.keep = 1.0 if (index + 1) % RESCALED_EVERY else 0.5 ** (RESCALED_EVERY / 2)
-
-    def stage(self, index: int) -> Stage:
-        return cast(Stage, self.stages[index])
 
     def forward(self, pre: Pre, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the next layer's input and the gate's output."""
@@ -89,16 +81,18 @@ class Stack(Constants):
 
     offsets: Tensor
 
-    def __init__(self, eager: WaveNet, schedule: Schedule, halves: int) -> None:
+    def __init__(self, eager: WaveNet, plan: Plan, ahead_from: float = math.inf) -> None:
         super().__init__()
         self.config = config = eager.config
+        self.halves = 1 + plan.fuses_activations
         layers = cast(Sequence[ResidualConv1dGLU], eager.conv_layers)
         offsets = [_bias(eager.first_conv)]
         for layer in layers[:-1]:
             offsets.append((offsets[-1] + _bias(layer.conv1x1_out)) * HALF)
         self.first = Affine(_matrix(eager.first_conv), exact=True)
         self.layers = nn.ModuleList(
-            Layer(layer, offsets[i], i, schedule, halves, last=layer is layers[-1]) for i, layer in enumerate(layers)
+            Layer(layer, offsets[i], i, layer.conv.dilation >= ahead_from, self.halves, last=layer is layers[-1])
+            for i, layer in enumerate(layers)
         )
         self.spans = [layer.conv.span for layer in layers]
         self.constant("offsets", torch.stack([offset * _growth(i) for i, offset in enumerate(offsets)]))
@@ -121,21 +115,24 @@ class Stack(Constants):
     def state_size(self) -> int:
         return 1 + EXTRAS + sum(self.spans) * self.config.residual_channels
 
-    def unpack(self, state: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """State (batch, size) -> whether each row is fresh, the extras, and (span, batch, channels) per layer."""
-        width = self.config.residual_channels
-        parts = state.split([1] * (1 + EXTRAS) + [span * width for span in self.spans], 1)
-        fresh = 1.0 - parts[0]
-        # Before time 0 the true stream is zero, so ours is minus the offset.
-        histories = [
-            parts[1 + EXTRAS + i].reshape(-1, span, width).permute(1, 0, 2) - fresh * self.offsets[i : i + 1]
-            for i, span in enumerate(self.spans)
-        ]
+    def unpack(self, state: Tensor, counts: list[int]) -> tuple[Tensor, list[Tensor], list[list[Tensor]]]:
+        """State (batch, size) -> whether each row is fresh, the extras, and each layer's history.
+
+        A history comes in its count of pieces, each (steps, batch, channels).
+        """
+        width, lengths = self.config.residual_channels, [s // n for s, n in zip(self.spans, counts, strict=True)]
+        sizes = [length * width for length, count in zip(lengths, counts, strict=True) for _ in range(count)]
+        parts = state.split([1] * (1 + EXTRAS) + sizes, 1)
+        fresh, rest, histories = 1.0 - parts[0], iter(parts[1 + EXTRAS :]), []
+        for i, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+            # Before time 0 the true stream is zero, so ours is minus the offset.
+            start = fresh * self.offsets[i : i + 1]
+            histories.append([next(rest).reshape(-1, length, width).permute(1, 0, 2) - start for _ in range(count)])
         return fresh, [parts[1 + i] for i in range(EXTRAS)], histories
 
-    def pack(self, fresh: Tensor, extras: list[Tensor], histories: list[Tensor]) -> Tensor:
-        started = fresh * 0.0 + 1.0
-        return torch.cat([started, *extras, *(history.permute(1, 0, 2).flatten(1, 2) for history in histories)], 1)
+    def pack(self, fresh: Tensor, extras: list[Tensor], histories: list[list[Tensor]]) -> Tensor:
+        pieces = (piece.permute(1, 0, 2).flatten(1, 2) for history in histories for piece in history)
+        return torch.cat([fresh * 0.0 + 1.0, *extras, *pieces], 1)
 
 
 class Forward(nn.Module):
@@ -143,16 +140,17 @@ class Forward(nn.Module):
 
     def __init__(self, eager: WaveNet, plan: Plan) -> None:
         super().__init__()
-        self.stack = Stack(eager, lambda delays: [(1, delays)], 1 + plan.fuses_activations)
+        self.stack = Stack(eager, plan)
 
     def forward(self, x: Tensor, condition: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         config, batch = self.stack.config, x.size(1)
-        fresh, extras, histories = self.stack.unpack(state)
+        fresh, extras, histories = self.stack.unpack(state, [1] * len(self.stack.spans))
         x, gates = self.stack.first(x.flatten(0, 1)), []
         for i, layer in enumerate(self.stack.each_layer()):
-            window = torch.cat([histories[i], x.reshape(-1, batch, config.residual_channels)])
-            histories[i] = window[-layer.span :]
-            x, z = layer(layer.stage(0).over_window(condition, window, layer.span), x)
+            window = torch.cat([*histories[i], x.reshape(-1, batch, config.residual_channels)])
+            histories[i] = [window[-layer.span :]]
+            taps = [window[layer.span - delay : -delay or None] for delay in layer.now.delays]
+            x, z = layer(layer.now([condition, *taps]), x)
             gates.append(z)
         logits = self.stack.head(gates).reshape(-1, batch, config.out_channels)
         return logits, self.stack.pack(fresh, extras, histories)

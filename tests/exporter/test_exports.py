@@ -63,7 +63,7 @@ def test_random_heads_raise_no_false_alarm(tmp_path, seed):
 
 @pytest.mark.parametrize("kernel", [2, 3, 4])
 @pytest.mark.parametrize("small_tap", [0, generate.SMALL_TAP])
-def test_both_schedules_with_dilations_past_the_chunk(tmp_path, monkeypatch, kernel, small_tap):
+def test_both_nestings_with_dilations_past_the_chunk(tmp_path, monkeypatch, kernel, small_tap):
     monkeypatch.setattr(generate, "SMALL_TAP", small_tap)
     model = random_wavenet(kernel, layers=8, stacks=1, kernel_size=kernel, upsample_scales=(5, 5, 11))
     assert_generates_like_eager(model, genexport.export("wavenet", model, out=tmp_path))

@@ -125,15 +125,15 @@ class TorchContext:
 def test_the_engine_runners_cuda_calls(convert):
     """Real allocation, copies, capture and replay around a stand-in. It says nothing about an engine."""
     graphs = resolve(MODELS["wavenet"].graphs)
-    stepped, looped = (graphs(eager_of(VOICE), Plan(1, host_loop, max_batch=3))[2] for host_loop in (True, False))
+    stepped, looped = (graphs(eager_of(VOICE), Plan(host_loop, max_batch=3))[2] for host_loop in (True, False))
     runner, random = EngineRunner(Cuda(), TorchContext(stepped), stepped.signature), np.random.default_rng(0)
     inputs = {
-        port.name: random.random(port.sized({"samples": 200, "batch": 5}), np.float32)
+        port.name: random.random(port.sized({"samples": 256, "batch": 5}), np.float32)
         for port in looped.signature.inputs
     }
     inputs["state"] *= 0
     state, pieces = convert(inputs["state"]), []
-    for cut in (slice(0, 195), slice(195, 200)):
+    for cut in (slice(0, 195), slice(195, 256)):
         outputs = runner.run({name: convert(inputs[name][cut]) for name in ("condition", "noise")} | {"state": state})
         state, pieces = outputs["next_state"], [*pieces, torch.as_tensor(outputs["audio"]).cpu()]
     assert any(runner.graphs.values())

@@ -54,7 +54,7 @@ def test_a_seed_means_the_same_alone_in_a_batch_and_in_every_format(exported, vo
 def test_the_first_audio_waits_only_for_the_upsampler(voice):
     taken = []
     chunks = (taken.append(i) or MEL[:, :1] for i in itertools.count())
-    assert len(next(voice.stream(chunks, seed=0))) == 8
+    assert len(next(voice.stream(chunks, seed=0))) == voice.signatures["generate"].stride <= 8
     assert len(taken) == 4  # 2 frames of padding, and 2 that cover 8 samples and the 20 which the stages see ahead
 
 

@@ -129,6 +129,12 @@ def test_faults_at_a_lower_precision(copied, fault):
     assert {"generate", "stream", "sample"} & failed(bundle).keys()
 
 
+def matrices(model):
+    bodies = [attribute.g for node in onnx_nodes(model.graph) for attribute in node.attribute]
+    tensors = [tensor for graph in (model.graph, *bodies) for tensor in graph.initializer]
+    return [tensor for tensor in tensors if len(tensor.dims) == 2 and tensor.data_type == onnx.TensorProto.FLOAT]
+
+
 @pytest.mark.parametrize(
     ("case", "graph", "check"),
     [(VOICE, name, name) for name in ("condition", "forward", "generate")]
@@ -141,20 +147,17 @@ def test_every_matrix_off_by_one_percent(copied, case, graph, check):
         onnx.load(path),
         Validation(opened.manifest.model, opened.manifest.config, open_eager(opened)[2], "cpu"),
     )
-    matrices = [
-        i for i, tensor in enumerate(clean.graph.initializer) if len(tensor.dims) == 2 and tensor.data_type == 1
-    ]
-    missed = []
-    for i in matrices:
+    missed, count = [], len(matrices(clean))
+    for i in range(count):
         model = copy.deepcopy(clean)
-        tensor = model.graph.initializer[i]
+        tensor = matrices(model)[i]
         tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * F(1.01), tensor.name))
         onnx.save(model, path)
         put_hashes_right(bundle)
         opened = Bundle(bundle)
         if not validation.run(opened, opened.manifest.artifacts, only=check).failures:
             missed.append((tensor.name, list(tensor.dims)))
-    assert len(matrices) >= 3 and not missed
+    assert count >= 3 and not missed
 
 
 def wrong_dilation(eager):
