@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from genexport.constants import DEFAULT_MAX_BATCH
 from genexport.runtime.signature import Signature
 
 
@@ -16,7 +17,7 @@ class Plan:
 
     host_loop: bool = False  # the graph is one step, and the session repeats it
     fuses_activations: bool = False  # a product followed by an activation runs as one node
-    max_batch: int = 64
+    max_batch: int = DEFAULT_MAX_BATCH
     weight_bytes: int = 4  # read for each weight of a product
 
 

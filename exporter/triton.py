@@ -11,7 +11,7 @@ from genexport.runtime.signature import Port
 
 TYPES = {"float32": "TYPE_FP32", "int64": "TYPE_INT64", "int32": "TYPE_INT32", "bool": "TYPE_BOOL"}
 # What `genexport.load` needs beside the runtime.
-MODULES = ("__init__", "errors", "loading", "registry", "triton_model", "version")
+MODULES = ("__init__", "constants", "errors", "loading", "registry", "triton_model", "version")
 ENTRY = '''"""Written by genexport."""
 
 import sys

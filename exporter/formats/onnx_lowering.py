@@ -58,7 +58,7 @@ class Value:
         return self.scope.call(name, getattr(operator, name), *operands)
 
 
-for _name in ("add", "sub", "mul", "truediv", "neg", "lt", "getitem"):
+for _name in ("add", "sub", "mul", "truediv", "neg", "lt", "ge", "getitem"):
     setattr(Value, f"__{_name}__", partialmethod(Value._operator, _name, False))
     setattr(Value, f"__r{_name}__", partialmethod(Value._operator, _name, True))
 
@@ -112,7 +112,8 @@ class Scope:
         """A vector of known numbers and run-time sizes."""
         if all(isinstance(value, int) for value in values):
             return self.name(np.array(values, np.int64))
-        return self.node("Concat", *(self.integers([v]) if isinstance(v, int) else v for v in values), axis=0)
+        parts = [self.integers([v]) if isinstance(v, int) else v.name for v in values]
+        return self.node("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def graph(
         self, name: str, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]

@@ -20,8 +20,8 @@ ELEMENT_TYPES = {
 }
 # Calls that are one node with the same operands.
 DIRECT = {
-    "abs": "Abs", "add": "Add", "ceil": "Ceil", "exp": "Exp", "gelu": "Gelu", "log": "Log", "lt": "Less",
-    "minimum": "Min", "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
+    "abs": "Abs", "add": "Add", "ceil": "Ceil", "exp": "Exp", "ge": "GreaterOrEqual", "gelu": "Gelu",
+    "log": "Log", "lt": "Less", "minimum": "Min", "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
     "sigmoid": "Sigmoid", "sign": "Sign", "sub": "Sub", "tanh": "Tanh", "truediv": "Div", "where": "Where",
 }  # fmt: skip
 
@@ -79,6 +79,8 @@ def split(scope: "Scope", x: "Value", sizes: list[int], dim: int) -> list[str]:
 
 
 def getitem(scope: "Scope", x: "Value", index: Any) -> str:
+    if isinstance(index, int):
+        return scope.node("Gather", x, _number(index, torch.int64))
     cuts = index if isinstance(index, tuple) else (index,)
     if cuts[0] is Ellipsis:
         cuts = (slice(None),) * (x.example.dim() + 1 - len(cuts)) + cuts[1:]
@@ -97,6 +99,10 @@ def size(scope: "Scope", x: "Value", dim: int) -> str:
 
 def reshape(scope: "Scope", x: "Value", *shape: Any) -> str:
     return scope.node("Reshape", x, scope.integers(shape))
+
+
+def repeat(scope: "Scope", x: "Value", *times: Any) -> str:
+    return scope.node("Tile", x, scope.integers(times))
 
 
 def flatten(scope: "Scope", x: "Value", first: int, last: int) -> str:
@@ -139,7 +145,7 @@ def layer_norm(scope: "Scope", x: "Value", shape: Sequence[int], weight: Any, bi
 OPERATORS: dict[str, Callable[..., str | list[str]]] = {
     **{name: partial(_direct, kind) for name, kind in DIRECT.items()},
     **{f.__name__: f for f in (to, addmm, cat, chunk, split, getitem, size, reshape, flatten, permute, pad, clamp)},
-    **{f.__name__: f for f in (matmul, cumsum, gather, embedding, layer_norm)},
+    **{f.__name__: f for f in (repeat, matmul, cumsum, gather, embedding, layer_norm)},
     "addmm_": addmm,
     "long": partial(to, dtype=torch.int64),
     "softmax": partial(_along, "Softmax"),

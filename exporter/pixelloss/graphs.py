@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from genexport.exporter.graph import Affine, Graph, Plan
+from genexport.exporter.graph import Affine, Constants, Graph, Plan
 from genexport.exporter.pixelloss.network import Network
 from genexport.reference.pixelloss.model import LEVELS, PixelLoss
 from genexport.runtime.signature import BATCH, Port, Range, Signature
@@ -49,37 +49,40 @@ class Pick(nn.Module):
         return passed.long().clamp(0, LEVELS - 1)  # NaN too must stay an index, or a GPU would abort
 
 
-def _guide(cond: Tensor, uncond: Tensor, excess: Tensor, threshold: Tensor) -> Tensor:
-    """The eager `guide`, rearranged into fewer passes. `excess` is cfg - 1."""
-    gap, gap_of_peaks = cond - uncond, cond.amax(1, keepdim=True) - uncond.amax(1, keepdim=True)
-    return cond + excess * torch.where(cond.softmax(1) < threshold, torch.minimum(gap, gap_of_peaks), gap)
+def _guide(branches: Tensor, excess: Tensor, threshold: Tensor) -> Tensor:
+    """The eager `guide` of (branches, pixels, levels), less a constant for each pixel. `excess` is cfg - 1."""
+    below_peak = branches - branches.amax(2, keepdim=True)
+    cond = below_peak[0]
+    gap, likely = cond - below_peak[-1], (cond.softmax(1) >= threshold).to(torch.float32)
+    return cond + excess * torch.minimum(gap, gap * likely)
 
 
-class Sample(nn.Module):
+class Sample(Constants):
     """All three draws. `cond` has two branches for guidance, or one, which then guides itself: no branch is frozen."""
+
+    normalised: Tensor
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network, self.pick = network, Pick()
+        self.constant("normalised", (torch.arange(LEVELS)[:, None] / 255 - network.mean) / network.std)
 
     def forward(
         self, cond: Tensor, noise: Tensor, temperature: Tensor, cfg: Tensor, filter_threshold: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         temperature, excess, threshold = (x.unsqueeze(1) for x in (temperature, cfg - 1.0, filter_threshold))
-        pixels, every_row = cond.size(1), (cond[:, :, :1] * 0.0).long()
-        last_branch = -pixels
+        branches = cond.size(0)
         logits, memories = self.network.first(cond.flatten(0, 1))
         draws: list[Tensor] = []
         chosen = []
         for colour, uniform in enumerate(noise.chunk(3, 1)):
             if colour:
-                logits = self.network.next(colour, (every_row + draws[-1]).reshape(-1), memories)
-            guided = _guide(logits[:pixels] * temperature, logits[last_branch:] * temperature, excess, threshold)
-            probabilities = guided.softmax(1)
+                logits = self.network.next(colour, draws[-1].squeeze(1).repeat(branches), memories)
+            probabilities = _guide(logits.reshape(branches, -1, LEVELS) * temperature, excess, threshold).softmax(1)
             draws.append(self.pick(probabilities, uniform))
             chosen.append(probabilities.gather(1, draws[-1]))
         ids = torch.cat(draws, 1)
-        return (ids.to(torch.float32) / 255.0 - self.network.mean) / self.network.std, ids, torch.cat(chosen, 1).log()
+        return torch.gather(self.normalised, 0, ids), ids, torch.cat(chosen, 1).log()
 
 
 def graphs(model: PixelLoss, plan: Plan) -> list[Graph]:

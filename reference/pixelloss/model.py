@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from genexport.constants import PIXEL_MEAN, PIXEL_STD
 from genexport.errors import InputError
 from genexport.reference.pixelloss.layers import CausalBlock, MlmLayer
 from genexport.reference.sampling import pick
 
 LEVELS = 256
 NORM_EPS = 1e-6
-PIXEL_MEAN = (0.485, 0.456, 0.406)
-PIXEL_STD = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from genexport import publishing
+from genexport.constants import DEFAULT_MAX_BATCH
 from genexport.errors import InputError, UnavailableError, ValidationError
 from genexport.exporter.formats.base import Writer, WriterOptions
 from genexport.exporter.graph import Graph
@@ -27,7 +28,6 @@ from genexport.validation.benchmark import slowdown
 from genexport.validation.report import Report
 
 WEIGHTS = "weights.safetensors"
-DEFAULT_MAX_BATCH = 64
 MAX_BATCH = 4096
 KEPT_SHARES = (0.0, 0.125, 0.5)  # of the products left in fp32, at each try of a lower precision
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from genexport.constants import DEFAULT_MAX_BATCH
 from genexport.errors import InputError
 from genexport.registry import FORMATS, one_of
 from genexport.runtime.bundle import PRECISIONS
@@ -35,7 +36,7 @@ class Entry:
     preset: str | None = None
     head: str | None = None
     library: str | None = None
-    max_batch: int = 64
+    max_batch: int = DEFAULT_MAX_BATCH
     set: dict[str, Any] = field(default_factory=dict)
 
     @property

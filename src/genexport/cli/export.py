@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Exit, Option
 
 from genexport.cli.output import activity, say, show_report
+from genexport.constants import DEFAULT_MAX_BATCH
 from genexport.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,7 +43,9 @@ def export(
     library: Annotated[
         str | None, Option(help="For tensorrt: tensorrt or rtx. [default: the first that works]")
     ] = None,
-    max_batch: Annotated[int, Option(help="For tensorrt: the most that one run takes. More is split.")] = 64,
+    max_batch: Annotated[
+        int, Option(help="For tensorrt: the most that one run takes. More is split.")
+    ] = DEFAULT_MAX_BATCH,
     device: Annotated[str | None, Option(help="For aoti: cpu or cuda, to compile for. [default: cpu]")] = None,
 ) -> None:
     from genexport.exporting import Export, Target, default_folder

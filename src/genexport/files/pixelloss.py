@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from genexport.atomic import replacing
+from genexport.constants import PIXEL_MEAN, PIXEL_STD
 from genexport.errors import InputError
 from genexport.files.common import Progress, RunOptions, destinations, read_array
 from genexport.runtime.arrays import Arrays
 from genexport.runtime.noise import generator, open_unit
-from genexport.runtime.pixelloss import PIXEL_MEAN, PIXEL_STD, PixelLossDriver, branches
+from genexport.runtime.pixelloss import PixelLossDriver, branches
 
 if TYPE_CHECKING:
     from genexport.validation.suite import Sample

@@ -1,5 +1,6 @@
 """Callers' arrays, checked once on the way in and returned as the kind that came."""
 
+import math
 import sys
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -32,18 +33,23 @@ class Arrays:
 
     def floats(self, x: Array, name: str) -> Array:
         """A finite float32 array."""
-        if is_tensor(x):
-            x = x.detach().float().to(self.device)
-        try:
-            ready = is_tensor(x) != (self.xp is np) and getattr(x, "dtype", None) is self.float32
-            if not ready:
-                with np.errstate(over="ignore"):
-                    x = self.move(np.asarray(x).astype(np.float32, casting="same_kind", copy=False))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{name} is not an array of real numbers: {first_line(error)}") from error
-        if not self.xp.isfinite(x).all():
+        if type(x) is not np.ndarray or x.dtype is not self.float32:
+            x = self._converted(x, name)
+        # Counting is quicker than `all`, which shows on a single pixel.
+        if self.xp.count_nonzero(self.xp.isfinite(x)) < math.prod(x.shape):
             raise InputError(f"{name} holds NaN or infinity.")
         return x
+
+    def _converted(self, x: Array, name: str) -> Array:
+        if is_tensor(x):
+            x = x.detach().float().to(self.device)
+            if self.xp is not np:
+                return x
+        try:
+            with np.errstate(over="ignore"):
+                return self.move(np.asarray(x).astype(np.float32, casting="same_kind", copy=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} is not an array of real numbers: {first_line(error)}") from error
 
     def typed(self, x: Array, name: str, dtype: str) -> Array:
         if dtype == "float32":

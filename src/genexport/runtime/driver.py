@@ -49,6 +49,8 @@ class Driver:
 
     def session(self, graph: str, one_core: bool = False) -> Session:
         key = graph, 1 if one_core and self.workers > 1 else self.threads
+        if key in self._sessions:
+            return self._sessions[key]
         with self._lock:
             if key not in self._sessions:
                 content, signature = self._contents[graph], self.signatures[graph]

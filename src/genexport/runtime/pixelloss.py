@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from genexport.constants import PIXEL_MEAN, PIXEL_STD
 from genexport.errors import InputError
 from genexport.runtime.arrays import Array, Arrays
 from genexport.runtime.driver import Driver
 from genexport.runtime.noise import generator, open_unit, require_noise
 
-PIXEL_MEAN = (0.485, 0.456, 0.406)
-PIXEL_STD = (0.229, 0.224, 0.225)
 CACHE_ROWS = 256  # rows whose activations stay in a core's cache
+LEAST_SHARE = 16  # rows that are worth waking another core for
 GPU_ROWS = 65_536
 
 
@@ -23,6 +24,9 @@ class Draws(NamedTuple):
     pixels: Array  # normalised
     ids: Array  # 0 to 255
     log_probs: Array
+
+
+_DRAWN = itemgetter(*Draws._fields)
 
 
 class PixelLossDriver(Driver):
@@ -66,26 +70,26 @@ class PixelLossDriver(Driver):
     ) -> Draws:
         """`sample`, with each level and its log-probability."""
         arrays, cond = self._condition(cond_list)
-        settings = {"temperature": temperature, "cfg": cfg, "filter_threshold": filter_threshold}
-        settings = {name: number(value, name) for name, value in settings.items()}
-        cond = branches(cond, settings["cfg"])
+        cfg = number(cfg, "cfg")
+        settings = (number(temperature, "temperature"),), (cfg,), (number(filter_threshold, "filter_threshold"),)
+        cond = branches(cond, cfg)
         pixels = cond.shape[1]
         if noise is None or seed is not None:
             noise = arrays.move(open_unit(generator(seed, noise).random((pixels, 3))))
         else:
             require_noise(noise := arrays.floats(noise, "noise"), (pixels, 3), uniform_columns=3)
-        columns = arrays.move(np.array(list(settings.values()), np.float32).repeat(pixels).reshape(3, pixels))
-        inputs = dict(zip(settings, columns, strict=True))
-        return Draws(*map(arrays.returned, self.sample_rows(arrays, inputs | {"cond": cond, "noise": noise})))
+        each = arrays.move(np.array(settings, np.float32).repeat(pixels, 1))
+        inputs = {"cond": cond, "noise": noise, "temperature": each[0], "cfg": each[1], "filter_threshold": each[2]}
+        return self.sample_rows(arrays, inputs)
 
     def sample_rows(self, arrays: Arrays, inputs: dict[str, Array]) -> Draws:
         """The sampling graph on checked inputs, in which every pixel has its own settings."""
-        draws = Draws(*self._in_pieces("sample", arrays, inputs, Draws._fields, rows_each=len(inputs["cond"])))
-        if arrays.xp.isnan(draws.log_probs).any():
+        outputs = self._in_pieces("sample", arrays, inputs, Draws._fields, rows_each=len(inputs["cond"]))
+        if arrays.xp.count_nonzero(arrays.xp.isnan(outputs["log_probs"])):
             raise InputError(
                 "Sampling gave NaN: the conditions or settings are too large for this model and precision."
             )
-        return draws
+        return Draws(*map(arrays.returned, _DRAWN(outputs)))
 
     def as_module(self) -> Any:
         """An nn.Module that replaces the head inside a FractalGen."""
@@ -120,27 +124,27 @@ class PixelLossDriver(Driver):
                 f"target holds a pixel of level {float(levels[outside][0]):g}, outside 0…255. "
                 f"Pixels are normalised: (level / 255 - mean) / std."
             )
-        return arrays, self._in_pieces("predict", arrays, {"target": target, "cond": cond}, names, rows_each=1)
+        outputs = self._in_pieces("predict", arrays, {"target": target, "cond": cond}, names, rows_each=1)
+        return arrays, [outputs[name] for name in names]
 
     def _in_pieces(
         self, graph: str, arrays: Arrays, inputs: dict[str, Array], names: Sequence[str], rows_each: int
-    ) -> list[Array]:
-        signature, batch = self.signatures[graph], inputs["cond"].shape[-2]
+    ) -> dict[str, Array]:
+        """At least the named outputs."""
+        session, batch = self.session(graph, one_core=True), inputs["cond"].shape[-2]
         rows = batch * rows_each
-        count = -(-rows // (CACHE_ROWS if self.workers > 1 or self.threads == 1 else 4 * CACHE_ROWS))
-        count = -(-rows // GPU_ROWS) if self.device == "cuda" else count
-        if rows >= 16 * self.workers:
-            count += -count % self.workers
-        session = self.session(graph, one_core=True)
-        if count == 1:
-            outputs = session.run(inputs)
-            return [outputs[name] for name in names]
+        if rows < LEAST_SHARE * self.workers and rows <= CACHE_ROWS:
+            return session.run(inputs)
+        in_cache = CACHE_ROWS if self.workers > 1 or self.threads == 1 else 4 * CACHE_ROWS
+        count = -(-rows // (GPU_ROWS if self.device == "cuda" else in_cache))
+        count += -count % self.workers if rows >= LEAST_SHARE * self.workers else 0
 
         def work(i: int) -> list[Array]:
-            outputs = session.run(signature.rows(inputs, batch * i // count, batch * (i + 1) // count))
+            outputs = session.run(self.signatures[graph].rows(inputs, batch * i // count, batch * (i + 1) // count))
             return [outputs[name] for name in names]
 
-        return [arrays.join(list(parts)) for parts in zip(*self.spread(work, range(count)), strict=True)]
+        columns = zip(*self.spread(work, range(count)), strict=True)
+        return {name: arrays.join(list(parts)) for name, parts in zip(names, columns, strict=True)}
 
 
 def branches(cond: Array, cfg: float) -> Array:

@@ -6,6 +6,7 @@ import warnings
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +70,10 @@ class TorchSession(Session):
 
         signature, state = self.signature, self.signature.state
         wants_tensors = any(is_tensor(x) for name, x in inputs.items() if name not in state)
-        with torch.no_grad(), torch.autocast(self.device, enabled=False):
+        # Inference mode starts each operator sooner, but its tensors must not reach a caller who trains.
+        unrecorded = torch.inference_mode() if self.device == "cpu" and not wants_tensors else torch.no_grad()
+        exact = torch.autocast(self.device, enabled=False) if torch.is_autocast_enabled(self.device) else nullcontext()
+        with unrecorded, exact:
             tensors = {
                 name: (x if is_tensor(x) else torch.from_numpy(np.require(x, requirements=["C", "W"]))).to(self.device)
                 for name, x in inputs.items()
