@@ -147,9 +147,10 @@ class Forward(nn.Module):
         fresh, extras, histories = self.stack.unpack(state, [1] * len(self.stack.spans))
         x, gates = self.stack.first(x.flatten(0, 1)), []
         for i, layer in enumerate(self.stack.each_layer()):
-            window = torch.cat([*histories[i], x.reshape(-1, batch, config.residual_channels)])
+            now = x.reshape(-1, batch, config.residual_channels)
+            window = torch.cat([*histories[i], now])
             histories[i] = [window[-layer.span :]]
-            taps = [window[layer.span - delay : -delay or None] for delay in layer.now.delays]
+            taps = [window[layer.span - delay : -delay] if delay else now for delay in layer.now.delays]
             x, z = layer(layer.now([condition, *taps]), x)
             gates.append(z)
         logits = self.stack.head(gates).reshape(-1, batch, config.out_channels)
