@@ -4,6 +4,7 @@ import copy
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,10 @@ class Suite(ABC):
     def __init__(self, eager: nn.Module, device: str, seed: int, samples: Samples) -> None:
         self.device, self.seed, self.samples = device, seed, samples
         self.single: Any = eager if device == "cpu" else copy.deepcopy(eager).to(device)
-        self.double: Any = copy.deepcopy(eager).to(device, torch.float64)
+
+    @cached_property
+    def double(self) -> Any:
+        return copy.deepcopy(self.single).to(torch.float64)
 
     @abstractmethod
     def probes(self) -> dict[str, Probe]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.table import Table
 
 from genexport.errors import UnavailableError
-from genexport.footprint import Footprint, measure
+from genexport.footprint import Footprint, of_artifact, of_eager
 from genexport.loading import open_artifact
 from genexport.runtime.bundle import Bundle
 from genexport.runtime.driver import usable_cores
@@ -72,7 +72,8 @@ def bench(
     suite, drivers, passed = validation.suite, {}, set()
     batches = batches or suite.batches
     small = suite.workload(min(batches))
-    variants = [Variant(EAGER, suite.device, "", None)]
+    progress("Loading the eager model in a fresh process")
+    variants = [Variant(EAGER, suite.device, "", of_eager(folder, recipe, suite.device, min(batches)))]
     for artifact in manifest.artifacts:
         try:
             drivers[artifact.label] = driver = open_artifact(bundle, artifact, device)
@@ -83,7 +84,7 @@ def bench(
         passed |= {artifact.label} if valid else set()
         progress(f"Loading {artifact.label} in a fresh process")
         options = (os.fspath(folder), artifact.format, artifact.precision, driver.device)
-        footprint = measure(options, small.method, small.arguments) if valid else None
+        footprint = of_artifact(options, small.method, small.arguments) if valid else None
         variants.append(Variant(artifact.label, driver.device, "passed" if valid else "failed", footprint))
     if not drivers:
         raise UnavailableError(

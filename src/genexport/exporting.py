@@ -142,6 +142,20 @@ def default_folder(model: str, checkpoint: object) -> Path:
     return Path("artifacts", f"{model.rpartition(':')[2]}-{stem}")
 
 
+def export_one(
+    model: str,
+    source: Source,
+    target: Target,
+    out: str | os.PathLike[str] | None,
+    force: bool,
+    tell: Tell = silent,
+    progress: Tell = silent,
+) -> Report:
+    target.writer()  # refuses a bad target before the checkpoint is read
+    folder = Path(out or default_folder(model, source.checkpoint))
+    return Export(model, source, tell, progress).add(target, folder, force)
+
+
 def export(
     model: str,
     checkpoint: str | os.PathLike[str] | nn.Module,
@@ -159,10 +173,6 @@ def export(
     device: str | None = None,
 ) -> Path:
     """Export a checkpoint or a live module, validate it, and add it to the bundle `out`, which is returned."""
-    folder, target = (
-        Path(out or default_folder(model, checkpoint)),
-        Target(format, precision, library, max_batch, device),
-    )
-    target.writer()  # refuses a bad target before the checkpoint is read
-    Export(model, Source(checkpoint, config, preset, set or {}, head)).add(target, folder, force)
-    return folder
+    source = Source(checkpoint, config, preset, set or {}, head)
+    target = Target(format, precision, library, max_batch, device)
+    return Path(export_one(model, source, target, out, force).bundle)

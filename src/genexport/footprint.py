@@ -6,10 +6,14 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from genexport.errors import GenexportError
+
+Call = Callable[[], object]
 
 
 class Footprint(NamedTuple):
@@ -17,22 +21,46 @@ class Footprint(NamedTuple):
     peak_megabytes: float | None  # resident on the host, after one call; Linux only
 
 
-def measure(load_arguments: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Footprint:
-    request = pickle.dumps((load_arguments, method, arguments))
-    child = subprocess.run([sys.executable, "-P", "-m", __name__], input=request, capture_output=True, check=False)
+def of_artifact(load_arguments: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Footprint:
+    return _measure(_load_artifact, load_arguments, method, arguments)
+
+
+def of_eager(folder: Path, recipe: str | None, device: str, batch: int) -> Footprint:
+    return _measure(_load_eager, folder, recipe, device, batch)
+
+
+def _load_artifact(load_arguments: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Call:
+    from genexport.loading import load
+
+    return partial(getattr(load(*load_arguments), method), *arguments)
+
+
+def _load_eager(folder: Path, recipe: str | None, device: str, batch: int) -> Call:
+    from genexport.runtime.bundle import Bundle
+    from genexport.validating import Validation, open_eager
+    from genexport.validation.harness import exact_arithmetic
+
+    bundle = Bundle(folder)
+    eager = open_eager(bundle, recipe)[2]
+    suite = Validation(bundle.manifest.model, bundle.manifest.config, eager, device).suite
+    return exact_arithmetic()(suite.workload(batch).eager)
+
+
+def _measure(*request: Any) -> Footprint:
+    """The request is a function that loads a model and returns one call of it, and then its arguments."""
+    command = [sys.executable, "-P", "-m", __name__]
+    child = subprocess.run(command, input=pickle.dumps(request), capture_output=True, check=False)
     if child.returncode:
         raise GenexportError(f"Loading in a fresh process failed: {child.stderr.decode(errors='replace')[-300:]}")
     return Footprint(*json.loads(child.stdout.splitlines()[-1]))
 
 
 def _report() -> None:
-    load_arguments, method, arguments = pickle.load(sys.stdin.buffer)
+    load, *arguments = pickle.load(sys.stdin.buffer)
     start = time.perf_counter()
-    from genexport.loading import load
-
-    model = load(*load_arguments)
+    call = load(*arguments)
     seconds = time.perf_counter() - start
-    getattr(model, method)(*arguments)
+    call()
     # Not getrusage, whose peak is inherited from the parent.
     status = Path("/proc/self/status")
     peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None

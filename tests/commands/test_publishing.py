@@ -50,7 +50,7 @@ def test_a_folder_of_other_things_is_never_replaced(cli, copied, tmp_path, name)
 
 def test_a_failed_validation_publishes_nothing(cli, copied, monkeypatch):
     before = snapshot(bundle := copied(HEAD))
-    monkeypatch.setattr(graphs, "_guide", lambda cond, *others: cond)
+    monkeypatch.setattr(graphs, "_guide", lambda branches, *others: branches[0])
     for out in (bundle, "new"):
         assert (
             "repeat: genexport validate"

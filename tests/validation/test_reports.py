@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -84,4 +85,7 @@ def test_bench_names_the_fastest_valid_variant(cli, copied, tmp_path):
     assert timings.keys() == {"eager", "onnx fp32", "torchscript fp32"}
     assert result["fastest"]["1"] == min(timings.keys() - {"eager"}, key=lambda name: timings[name]["median_ms"])
     assert all(timings["onnx fp32"][key] > 0 for key in ("p99_ms", "real_time_factor", "first_audio_ms"))
-    assert result["variants"][1]["load_seconds"] > 0 and f"validation: {result['fastest']['1']}" in shown
+    assert all(variant["load_seconds"] > 0 for variant in result["variants"])
+    eager, onnx, _ = (variant["peak_megabytes"] for variant in result["variants"])
+    assert sys.platform != "linux" or 0 < onnx < eager  # only one of them imports torch
+    assert f"validation: {result['fastest']['1']}" in shown

@@ -48,16 +48,15 @@ def export(
     ] = DEFAULT_MAX_BATCH,
     device: Annotated[str | None, Option(help="For aoti: cpu or cuda, to compile for. [default: cpu]")] = None,
 ) -> None:
-    from genexport.exporting import Export, Target, default_folder
+    from genexport.exporting import Target, export_one
 
     target = Target(str(context.info_name), precision, library, max_batch, device)
     for option, value, format in (("--library", library, "tensorrt"), ("--device", device, "aoti")):
         if value and target.format != format:
             raise InputError(f"{option} applies to {format} only.")
-    target.writer()  # refuses a bad target before the checkpoint is read
+    source = _source(checkpoint, config, preset, settings, head)
     with activity() as progress:
-        job = Export(model, _source(checkpoint, config, preset, settings, head), say, progress)
-        report = job.add(target, out or default_folder(model, checkpoint), force)
+        report = export_one(model, source, target, out, force, say, progress)
     show_report(report)
 
 

@@ -36,6 +36,18 @@ def worst_status(statuses: Sequence[int]) -> int:
     return min(filter(None, statuses), default=0)
 
 
+def _bundles(paths: list[Path] | None) -> list[Path]:
+    """The bundles at or under these paths. A path with none stays, to be reported when it is opened."""
+    from genexport.runtime.bundle import find_bundles
+
+    folders = [folder for path in paths or () for folder in find_bundles(path) or [path]]
+    if not (folders := folders or find_bundles(Path("artifacts"))):
+        raise InputError(
+            "There is no bundle under artifacts/.\nName one, or make one with: genexport onnx MODEL CHECKPOINT"
+        )
+    return folders
+
+
 def validate(
     bundles: Annotated[list[Path] | None, Argument(help="[default: every bundle under artifacts/]")] = None,
     device: Device = "auto",
@@ -56,13 +68,7 @@ def validate(
     markdown: Annotated[Path | None, Option(help="Write Markdown. $GITHUB_STEP_SUMMARY gets it anyway.")] = None,
 ) -> None:
     """Check every artifact against the eager model."""
-    from genexport.runtime.bundle import find_bundles
-
-    folders = [folder for path in bundles or () for folder in find_bundles(path) or [path]]
-    if not (folders := folders or find_bundles(Path("artifacts"))):
-        raise InputError(
-            "There is no bundle under artifacts/.\nName one, or make one with: genexport onnx MODEL CHECKPOINT"
-        )
+    folders = _bundles(bundles)
 
     from genexport import validating
     from genexport.project import recipe_for
@@ -118,12 +124,11 @@ def bench(
     json: Json = None,
 ) -> None:
     """Time each format and precision beside the eager model."""
+    folders = _bundles(bundles)
+
     from genexport import benchmarking
     from genexport.project import recipe_for
-    from genexport.runtime.bundle import find_bundles
 
-    if not (folders := bundles or find_bundles(Path("artifacts"))):
-        raise InputError("There is no bundle under artifacts/.\nName one, or make one with: genexport demo")
     results = []
     for folder in folders:
         with activity() as progress:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from genexport.runtime.arrays import Array, Arrays
 from genexport.runtime.driver import Driver
 from genexport.runtime.noise import generator, open_unit, require_noise
 
-CACHE_ROWS = 256  # rows whose activations stay in a core's cache
+CACHE_VALUES = 32_768  # rows times width whose activations stay in a core's cache
 LEAST_SHARE = 16  # rows that are worth waking another core for
 GPU_ROWS = 65_536
 
@@ -127,17 +128,24 @@ class PixelLossDriver(Driver):
         outputs = self._in_pieces("predict", arrays, {"target": target, "cond": cond}, names, rows_each=1)
         return arrays, [outputs[name] for name in names]
 
+    @cached_property
+    def _piece_rows(self) -> int:
+        if self.device == "cuda":
+            return GPU_ROWS
+        one_core = max(CACHE_VALUES // int(self.config["width"]), 256)  # fewer would read the weights too often
+        return one_core if self.workers > 1 or self.threads == 1 else 4 * one_core
+
     def _in_pieces(
         self, graph: str, arrays: Arrays, inputs: dict[str, Array], names: Sequence[str], rows_each: int
     ) -> dict[str, Array]:
         """At least the named outputs."""
         session, batch = self.session(graph, one_core=True), inputs["cond"].shape[-2]
         rows = batch * rows_each
-        if rows < LEAST_SHARE * self.workers and rows <= CACHE_ROWS:
+        count = -(-rows // self._piece_rows)
+        if rows >= LEAST_SHARE * self.workers:
+            count += -count % self.workers
+        if count == 1:
             return session.run(inputs)
-        in_cache = CACHE_ROWS if self.workers > 1 or self.threads == 1 else 4 * CACHE_ROWS
-        count = -(-rows // (GPU_ROWS if self.device == "cuda" else in_cache))
-        count += -count % self.workers if rows >= LEAST_SHARE * self.workers else 0
 
         def work(i: int) -> list[Array]:
             outputs = session.run(self.signatures[graph].rows(inputs, batch * i // count, batch * (i + 1) // count))
