@@ -17,6 +17,7 @@ class Plan:
 
     host_loop: bool = False  # the graph is one step, and the session repeats it
     fuses_activations: bool = False  # a product followed by an activation runs as one node
+    tiles_taps: bool = False  # trade a convolution's products for sums; needs fp32, and `fuses_activations`
     max_batch: int = DEFAULT_MAX_BATCH
     weight_bytes: int = 4  # read for each weight of a product
 

@@ -49,9 +49,13 @@ class OnnxWriter(Writer):
     libraries = ("torch", "onnx", "onnxscript")
 
     def plan(self) -> Plan:
-        # ONNX Runtime fuses an activation into Gemm alone.
-        precision, most = self.options.precision, self.options.max_batch
-        return Plan(fuses_activations=precision == "fp32", max_batch=most, weight_bytes=1 if precision == "int8" else 4)
+        exact = self.options.precision == "fp32"
+        return Plan(
+            fuses_activations=exact,  # ONNX Runtime does so for Gemm alone
+            tiles_taps=exact,
+            max_batch=self.options.max_batch,
+            weight_bytes=1 if self.options.precision == "int8" else 4,
+        )
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         (folder / f"{stem}.onnx").write_bytes(onnx_bytes(graph))

@@ -58,7 +58,7 @@ class Value:
         return self.scope.call(name, getattr(operator, name), *operands)
 
 
-for _name in ("add", "sub", "mul", "truediv", "neg", "lt", "ge", "getitem"):
+for _name in ("add", "sub", "mul", "truediv", "mod", "neg", "lt", "ge", "getitem"):
     setattr(Value, f"__{_name}__", partialmethod(Value._operator, _name, False))
     setattr(Value, f"__r{_name}__", partialmethod(Value._operator, _name, True))
 

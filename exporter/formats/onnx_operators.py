@@ -21,7 +21,8 @@ ELEMENT_TYPES = {
 # Calls that are one node with the same operands.
 DIRECT = {
     "abs": "Abs", "add": "Add", "ceil": "Ceil", "exp": "Exp", "ge": "GreaterOrEqual", "gelu": "Gelu",
-    "log": "Log", "lt": "Less", "minimum": "Min", "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
+    "log": "Log", "lt": "Less", "minimum": "Min", "mod": "Mod",
+    "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
     "sigmoid": "Sigmoid", "sign": "Sign", "sub": "Sub", "tanh": "Tanh", "truediv": "Div", "where": "Where",
 }  # fmt: skip
 
@@ -54,6 +55,11 @@ def _reduce(kind: str, scope: "Scope", x: "Value", dim: int, keepdim: bool = Fal
 
 def to(scope: "Scope", x: "Value", dtype: torch.dtype) -> str:
     return x.name if x.dtype == dtype else scope.node("Cast", x, to=ELEMENT_TYPES[dtype])
+
+
+def type_as(scope: "Scope", constant: torch.Tensor, like: "Value") -> str:
+    """Makes a constant a value of the graph, so that what is computed from it is recorded too."""
+    return scope.name(constant)
 
 
 def addmm(scope: "Scope", addend: Any, x: "Value", weight: torch.Tensor, beta: float = 1.0) -> str:
@@ -145,7 +151,7 @@ def layer_norm(scope: "Scope", x: "Value", shape: Sequence[int], weight: Any, bi
 OPERATORS: dict[str, Callable[..., str | list[str]]] = {
     **{name: partial(_direct, kind) for name, kind in DIRECT.items()},
     **{f.__name__: f for f in (to, addmm, cat, chunk, split, getitem, size, reshape, flatten, permute, pad, clamp)},
-    **{f.__name__: f for f in (repeat, matmul, cumsum, gather, embedding, layer_norm)},
+    **{f.__name__: f for f in (type_as, repeat, matmul, cumsum, gather, embedding, layer_norm)},
     "addmm_": addmm,
     "long": partial(to, dtype=torch.int64),
     "softmax": partial(_along, "Softmax"),

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Constants, Loop, Once, Plan
-from genexport.exporter.wavenet.stack import Stack, Taps
+from genexport.exporter.wavenet.stack import Stack, Taps, gated
 from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
@@ -57,8 +57,8 @@ class Step(nn.Module):
                 window = [*_take(held, layer.span), x]
                 pre = layer.now([condition, *(window[-1 - delay] for delay in layer.now.delays)])
                 pieces += window[1:]
-            x, z = layer(pre, x)
-            gates.append(z)
+            gates.append(gated(pre))
+            x = layer(gates[-1], x)
         logits = stack.head(gates)
         choice = output.choose(stack.config, logits, uniform)
         draw = output.value_of(stack.config, logits, choice, variate)

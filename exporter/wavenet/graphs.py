@@ -4,8 +4,8 @@ import copy
 
 from genexport.exporter.graph import Graph, Plan
 from genexport.exporter.wavenet.condition import Condition
+from genexport.exporter.wavenet.forward import Forward
 from genexport.exporter.wavenet.generate import Generate
-from genexport.exporter.wavenet.stack import Forward
 from genexport.reference.wavenet.model import WaveNet
 from genexport.runtime.signature import BATCH, SAMPLES, Port, Range, Signature
 from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry

@@ -32,6 +32,11 @@ def _bias(conv: nn.Module) -> Tensor:
     return cast(Tensor, conv.bias)
 
 
+def gated(pre: Pre) -> Tensor:
+    value, gate = pre if len(pre) == 2 else pre[0].chunk(2, 1)
+    return value.tanh() * gate.sigmoid()
+
+
 class Taps(nn.Module):
     """One product towards a pre-activation: of the condition, unless an earlier product had it, and of some taps."""
 
@@ -69,11 +74,9 @@ class Layer(nn.Module):
         self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1))
         self.keep = 1.0 if (index + 1) % RESCALED_EVERY else 0.5 ** (RESCALED_EVERY / 2)
 
-    def forward(self, pre: Pre, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the next layer's input and the gate's output."""
-        halves = pre if len(pre) == 2 else pre[0].chunk(2, 1)
-        z = halves[0].tanh() * halves[1].sigmoid()
-        return x if self.out is None else self.out(z, x, keep=self.keep), z
+    def forward(self, z: Tensor, x: Tensor) -> Tensor:
+        """The next layer's input, from this one's gate output and input."""
+        return x if self.out is None else cast(Tensor, self.out(z, x, keep=self.keep))
 
 
 class Stack(Constants):
@@ -133,25 +136,3 @@ class Stack(Constants):
     def pack(self, fresh: Tensor, extras: list[Tensor], histories: list[list[Tensor]]) -> Tensor:
         pieces = (piece.permute(1, 0, 2).flatten(1, 2) for history in histories for piece in history)
         return torch.cat([fresh * 0.0 + 1.0, *extras, *pieces], 1)
-
-
-class Forward(nn.Module):
-    """The teacher-forced pass over one stretch of time. Tensors are (samples, batch, channels)."""
-
-    def __init__(self, eager: WaveNet, plan: Plan) -> None:
-        super().__init__()
-        self.stack = Stack(eager, plan)
-
-    def forward(self, x: Tensor, condition: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        config, batch = self.stack.config, x.size(1)
-        fresh, extras, histories = self.stack.unpack(state, [1] * len(self.stack.spans))
-        x, gates = self.stack.first(x.flatten(0, 1)), []
-        for i, layer in enumerate(self.stack.each_layer()):
-            now = x.reshape(-1, batch, config.residual_channels)
-            window = torch.cat([*histories[i], now])
-            histories[i] = [window[-layer.span :]]
-            taps = [window[layer.span - delay : -delay] if delay else now for delay in layer.now.delays]
-            x, z = layer(layer.now([condition, *taps]), x)
-            gates.append(z)
-        logits = self.stack.head(gates).reshape(-1, batch, config.out_channels)
-        return logits, self.stack.pack(fresh, extras, histories)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import genexport
-from genexport.exporter.wavenet import generate
+from genexport.exporter.wavenet import forward, generate
 from genexport.validation.audit import onnx_nodes
 from support import (
     HEAD,
@@ -67,6 +67,27 @@ def test_both_nestings_with_dilations_past_the_chunk(tmp_path, monkeypatch, kern
     monkeypatch.setattr(generate, "SMALL_TAP", small_tap)
     model = random_wavenet(kernel, layers=8, stacks=1, kernel_size=kernel, upsample_scales=(5, 5, 11))
     assert_generates_like_eager(model, genexport.export("wavenet", model, out=tmp_path))
+
+
+@pytest.mark.parametrize(("layers", "stacks"), [(1, 1), (6, 2), (8, 1)])
+def test_tiled_taps_at_lengths_that_are_not_whole_tiles(tmp_path, monkeypatch, layers, stacks):
+    monkeypatch.setattr(forward, "LEAST_TILED_WIDTH", 0)
+    model = random_wavenet(layers, layers=layers, stacks=stacks, kernel_size=3, upsample_scales=(3, 7))
+    bundle = genexport.export("wavenet", model, out=tmp_path)
+    assert "Mod" in {node.op_type for node in onnx.load(bundle / "forward.fp32.onnx").graph.node}
+    assert_generates_like_eager(model, bundle)
+
+    session, random = genexport.load(bundle).session("forward"), np.random.default_rng(0)
+    inputs = {
+        p.name: random.random(p.sized({"samples": 300, "batch": 3}), np.float32) for p in session.signature.inputs
+    }
+    inputs["state"] *= 0
+    whole, state, pieces = session.run(inputs), inputs["state"], []
+    for cut in (slice(0, 1), slice(1, 130), slice(130, 300)):
+        outputs = session.run({"x": inputs["x"][cut], "condition": inputs["condition"][cut], "state": state})
+        state, pieces = outputs["next_state"], [*pieces, outputs["logits"]]
+    np.testing.assert_allclose(np.concatenate(pieces), whole["logits"], atol=1e-4)
+    np.testing.assert_allclose(state, whole["next_state"], atol=1e-4)
 
 
 @pytest.mark.parametrize("case", [VOICE, HEAD])

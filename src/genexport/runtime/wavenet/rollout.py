@@ -10,7 +10,7 @@ from genexport.runtime.sessions.base import Session
 from genexport.runtime.signature import Signature
 from genexport.runtime.wavenet.feed import Conditioner, NoiseSource
 
-PRIMING_CALL = 64
+PRIMING_CALL = 128
 
 
 class Rollout(NamedTuple):
