@@ -90,6 +90,14 @@ def test_tiled_taps_at_lengths_that_are_not_whole_tiles(tmp_path, monkeypatch, l
     np.testing.assert_allclose(state, whole["next_state"], atol=1e-4)
 
 
+@pytest.mark.parametrize("case", ["wavenet-speech-mixture", "wavenet-speech-mulaw"])
+def test_tiled_taps_leave_room_in_the_tolerance_on_trained_voices(tmp_path, monkeypatch, case):
+    monkeypatch.setattr(forward, "LEAST_TILED_WIDTH", 0)
+    report = genexport.validate(genexport.export("wavenet", checkpoint(case), out=tmp_path), "cpu", only="forward")
+    outcome = next(check.outcome for check in report.checks if check.name == "forward")
+    assert outcome.error < outcome.tolerance / 2
+
+
 @pytest.mark.parametrize("case", [VOICE, HEAD])
 def test_onnx_is_standard_repeatable_and_free_of_paths(exported, tmp_path, case):
     again = genexport.export(case.split("-")[0], checkpoint(case), out=tmp_path)
