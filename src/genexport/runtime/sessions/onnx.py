@@ -14,6 +14,7 @@ from genexport.runtime.sessions.base import Named, Session, has_gpu, run_in_step
 from genexport.runtime.signature import Signature
 
 CUDA = "CUDAExecutionProvider"
+SMALL_STATE = 2**17  # values in a row
 
 
 class OnnxSession(Session):
@@ -28,6 +29,9 @@ class OnnxSession(Session):
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # errors reach the caller as exceptions
         options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores alone
+        # Cores that share a loop queue for the arena's lock. Only large tensors gain more from it than that costs.
+        state_size = sum(int(signature.input(name).shape[1]) for name in signature.state) if signature.stride > 1 else 0
+        options.enable_cpu_mem_arena = not 0 < state_size <= SMALL_STATE
         providers: list[Any] = ["CPUExecutionProvider"]
         if device == "cuda":
             onnxruntime.preload_dlls()
