@@ -21,9 +21,9 @@ ELEMENT_TYPES = {
 # Calls that are one node with the same operands.
 DIRECT = {
     "abs": "Abs", "add": "Add", "ceil": "Ceil", "exp": "Exp", "ge": "GreaterOrEqual", "gelu": "Gelu",
-    "log": "Log", "lt": "Less", "minimum": "Min", "mod": "Mod",
-    "mul": "Mul", "neg": "Neg", "relu": "Relu", "round": "Round",
-    "sigmoid": "Sigmoid", "sign": "Sign", "sub": "Sub", "tanh": "Tanh", "truediv": "Div", "where": "Where",
+    "log": "Log", "lt": "Less", "minimum": "Min", "mod": "Mod", "mul": "Mul", "neg": "Neg", "relu": "Relu",
+    "round": "Round", "sigmoid": "Sigmoid", "sign": "Sign", "sub": "Sub", "tanh": "Tanh", "truediv": "Div",
+    "where": "Where",
 }  # fmt: skip
 
 

@@ -26,12 +26,18 @@ from genexport.reference.wavenet.model import WaveNet
 SMALL_TAP = 256 * 1024
 CHUNKS_IF_SMALL = (64, 16, 4)
 CHUNKS_IF_LARGE = (64, 16, 8, 4, 2)
+MOST_PIECES = 32  # of a history; each adds nodes, and so time to open the graph
 
 Tensors = list[Tensor]
 
 
 def _take(items: Iterator[Tensor], count: int) -> Tensors:
     return [next(items) for _ in range(count)]
+
+
+def _kept_whole(span: int, steps: int) -> bool:
+    """Whether a chunk keeps a history as one (span, batch, channels). A chunk of one step is all that a call does."""
+    return steps == 1 or span > MOST_PIECES * steps > 0
 
 
 class Step(nn.Module):
@@ -70,10 +76,7 @@ class Step(nn.Module):
 
 
 class Chunk(nn.Module):
-    """Applies some layers' past taps for `steps` steps, and then loops over `inner`.
-
-    A chunk of one step is all that a call does. Its histories stay whole, as (span, batch, channels).
-    """
+    """Applies some layers' past taps for `steps` steps, and then loops over `inner`."""
 
     def __init__(self, inner: "Chunk | Step", steps: int, config: WaveNetConfig, taps: list[Taps]) -> None:
         super().__init__()
@@ -86,21 +89,22 @@ class Chunk(nn.Module):
         condition = inputs[0].reshape(-1, config.cin_channels + config.gin_channels)
         scanned, histories = list(inputs), []
         for taps in cast(Iterable[Taps], self.taps):
-            history = _take(held, max(taps.delays) // steps if steps > 1 else 1)
-            past = [
-                history[-delay // steps] if steps > 1 else history[0][-delay : 1 - delay or None].squeeze(0)
-                for delay in taps.delays
-            ]
+            if _kept_whole(span := max(taps.delays), steps):
+                history = _take(held, 1)
+                past = [history[0][-delay : steps - delay or None].flatten(0, 1) for delay in taps.delays]
+            else:
+                history = _take(held, span // steps)
+                past = [history[-delay // steps] for delay in taps.delays]
             pre = taps([condition, *past])
             scanned += [half.reshape(*self.turns, -1, config.gate_channels // len(pre)) for half in pre]
             histories.append(history)
         (draw, *further_in), outputs = self.loop([state[0], *held], scanned)
         passed_on, pieces = len(outputs) - len(histories), []
         for history, seen in zip(histories, outputs[passed_on:], strict=True):
-            if steps > 1:
-                pieces += [*history[1:], seen.reshape(-1, config.residual_channels)]
+            if history[0].dim() == 3:
+                pieces.append(torch.cat([history[0][steps:], seen.reshape(steps, -1, config.residual_channels)]))
             else:
-                pieces.append(torch.cat([history[0][1:], seen]))
+                pieces += [*history[1:], seen.reshape(-1, config.residual_channels)]
         return [draw, *pieces, *further_in], outputs[:passed_on]
 
 
@@ -150,14 +154,15 @@ class Generate(nn.Module):
         for length in reversed(lengths):
             body = Chunk(body, length, stack.config, [cast(Taps, x.ahead) for x, steps in layers if steps == length])
         self.stride, self.turns = body.steps, body.turns
-        self.piece_counts = [1 if plan.host_loop else layer.span // max(steps, 1) for layer, steps in layers]
+        self.whole = [_kept_whole(layer.span, steps) for layer, steps in layers]
+        self.piece_counts = [1 if _kept_whole(x.span, steps) else x.span // max(steps, 1) for x, steps in layers]
         decoded = Decoded(cast(Chunk, body), stack.config)
         self.loop = Once(decoded) if plan.host_loop else Loop(decoded, long_state=True)
 
     def forward(self, condition: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         config, batch = self.stack.config, noise.size(1)
         fresh, (draw, filtered), histories = self.stack.unpack(state, self.piece_counts)
-        pieces = [piece.flatten(0, 1) if self.stride > 1 else piece for i in self.order for piece in histories[i]]
+        pieces = [piece if self.whole[i] else piece.flatten(0, 1) for i in self.order for piece in histories[i]]
         inputs = [x.reshape(-1, *self.turns, batch, x.size(2)) for x in (condition, *noise.chunk(2, 2))]
         (filtered, draw, *pieces), outputs = self.loop([filtered, draw + float(config.first_draw), *pieces], inputs)
 

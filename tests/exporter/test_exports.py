@@ -69,6 +69,13 @@ def test_both_nestings_with_dilations_past_the_chunk(tmp_path, monkeypatch, kern
     assert_generates_like_eager(model, genexport.export("wavenet", model, out=tmp_path))
 
 
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_histories_too_long_to_cut_into_pieces(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(generate, "MOST_PIECES", 2)
+    model = random_wavenet(0, layers=8, stacks=1, kernel_size=3, upsample_scales=(5, 5, 11))
+    assert_generates_like_eager(model, genexport.export("wavenet", model, format, tmp_path))
+
+
 @pytest.mark.parametrize(("layers", "stacks"), [(1, 1), (6, 2), (8, 1)])
 def test_tiled_taps_at_lengths_that_are_not_whole_tiles(tmp_path, monkeypatch, layers, stacks):
     monkeypatch.setattr(forward, "LEAST_TILED_WIDTH", 0)
