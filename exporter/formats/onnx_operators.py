@@ -20,7 +20,7 @@ ELEMENT_TYPES = {
 }
 # Calls that are one node with the same operands.
 DIRECT = {
-    "abs": "Abs", "add": "Add", "ceil": "Ceil", "exp": "Exp", "ge": "GreaterOrEqual", "gelu": "Gelu",
+    "abs": "Abs", "add": "Add", "exp": "Exp", "ge": "GreaterOrEqual", "gelu": "Gelu",
     "log": "Log", "lt": "Less", "minimum": "Min", "mod": "Mod", "mul": "Mul", "neg": "Neg", "relu": "Relu",
     "round": "Round", "sigmoid": "Sigmoid", "sign": "Sign", "sub": "Sub", "tanh": "Tanh", "truediv": "Div",
     "where": "Where",
@@ -131,6 +131,12 @@ def clamp(scope: "Scope", x: "Value", min: float | None = None, max: float | Non
     return scope.node("Clip", x, *("" if bound is None else _number(bound, x.dtype) for bound in (min, max)))
 
 
+def hardtanh(scope: "Scope", x: "Value", min_val: float, max_val: float, **unused: Any) -> str:
+    """Unlike a Clip, a HardSigmoid is fused into the Gemm before it."""
+    unit = (min_val, max_val) == (0.0, 1.0)
+    return scope.node("HardSigmoid", x, alpha=1.0, beta=0.0) if unit else clamp(scope, x, min_val, max_val)
+
+
 def cumsum(scope: "Scope", x: "Value", dim: int) -> str:
     return scope.node("CumSum", x, _number(dim % x.example.dim(), torch.int64))
 
@@ -144,14 +150,13 @@ def embedding(scope: "Scope", index: "Value", table: torch.Tensor, **unused: Any
 
 
 def layer_norm(scope: "Scope", x: "Value", shape: Sequence[int], weight: Any, bias: Any, eps: float) -> str:
-    scale = np.ones(shape, np.float32) if weight is None else weight
-    return scope.node("LayerNormalization", x, scale, *([] if bias is None else [bias]), epsilon=eps)
+    return scope.node("LayerNormalization", x, weight, bias, epsilon=eps)
 
 
 OPERATORS: dict[str, Callable[..., str | list[str]]] = {
     **{name: partial(_direct, kind) for name, kind in DIRECT.items()},
     **{f.__name__: f for f in (to, addmm, cat, chunk, split, getitem, size, reshape, flatten, permute, pad, clamp)},
-    **{f.__name__: f for f in (type_as, repeat, matmul, cumsum, gather, embedding, layer_norm)},
+    **{f.__name__: f for f in (type_as, repeat, matmul, hardtanh, cumsum, gather, embedding, layer_norm)},
     "addmm_": addmm,
     "long": partial(to, dtype=torch.int64),
     "softmax": partial(_along, "Softmax"),

@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from genexport.exporter.graph import Affine, Constants, Graph, Plan
 from genexport.exporter.pixelloss.network import Network
@@ -12,6 +13,7 @@ from genexport.runtime.signature import BATCH, Port, Range, Signature
 
 PIXELS_PER_BATCH_ROW = 64  # --max-batch counts utterances; a pixel is far smaller
 GROUP = 16
+STEEP = 2.0**100
 
 
 class Predict(nn.Module):
@@ -26,8 +28,9 @@ class Predict(nn.Module):
         # ONNX would read a negative index from the end; an index past the end fails in every format.
         ids = torch.where(ids < 0, LEVELS, ids)
         red, memories = self.network.first(cond)
-        later = [self.network.next(colour, ids[:, colour - 1 : colour].squeeze(1), memories) for colour in (1, 2)]
-        logits = torch.cat([red, *later], 1).reshape(-1, 3, LEVELS)
+        later = [self.network.next(ids[:, colour : colour + 1].squeeze(1), memories) for colour in (0, 1)]
+        each = [head(features) for head, features in zip(self.network.heads, (red, *later), strict=True)]
+        logits = torch.cat(each, 1).reshape(-1, 3, LEVELS)
         log_probs = logits.log_softmax(-1).gather(2, ids.unsqueeze(2))
         return logits, ids, -log_probs.squeeze(2).mean(1)
 
@@ -38,14 +41,14 @@ class Pick(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         ones = torch.ones(GROUP, GROUP)
-        self.before_group = Affine(-0.5 * ones.triu(1).repeat_interleave(GROUP, 0), exact=True)
-        self.within_group = Affine(-0.5 * ones.triu(), exact=True)
+        self.before_group = Affine(-STEEP * ones.triu(1).repeat_interleave(GROUP, 0), exact=True)
+        self.within_group = Affine(-STEEP * ones.triu(), exact=True)
 
     def forward(self, probabilities: Tensor, uniform: Tensor) -> Tensor:
-        # Half of (uniform - running sum) lies between -1 and 1, so its ceiling is 1 exactly for each level passed.
-        left = self.before_group(probabilities, uniform, keep=0.5).reshape(-1, 1)
-        left = self.within_group(probabilities.reshape(-1, GROUP), left).reshape(-1, LEVELS)
-        passed: Tensor = left.ceil().sum(1, keepdim=True)
+        # STEEP * (uniform - running sum), cut to between 0 and 1, is 1 for each level passed and 0 for the others.
+        left = self.before_group(probabilities, uniform, keep=STEEP).reshape(-1, 1)
+        left = self.within_group(probabilities.reshape(-1, GROUP), left)
+        passed = F.hardtanh(left, 0.0, 1.0).reshape(-1, LEVELS).sum(1, keepdim=True)
         return passed.long().clamp(0, LEVELS - 1)  # NaN too must stay an index, or a GPU would abort
 
 
@@ -62,23 +65,25 @@ class Sample(Constants):
 
     normalised: Tensor
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, eager: PixelLoss) -> None:
         super().__init__()
         self.network, self.pick = network, Pick()
-        self.constant("normalised", (torch.arange(LEVELS)[:, None] / 255 - network.mean) / network.std)
+        self.constant("normalised", eager.normalise(torch.arange(LEVELS, device=eager.pix_mean.device)[:, None]))
 
     def forward(
         self, cond: Tensor, noise: Tensor, temperature: Tensor, cfg: Tensor, filter_threshold: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         temperature, excess, threshold = (x.unsqueeze(1) for x in (temperature, cfg - 1.0, filter_threshold))
         branches = cond.size(0)
-        logits, memories = self.network.first(cond.flatten(0, 1))
+        temperature = temperature.repeat(branches, 1)
+        features, memories = self.network.first(cond.flatten(0, 1))
         draws: list[Tensor] = []
         chosen = []
         for colour, uniform in enumerate(noise.chunk(3, 1)):
             if colour:
-                logits = self.network.next(colour, draws[-1].squeeze(1).repeat(branches), memories)
-            probabilities = _guide(logits.reshape(branches, -1, LEVELS) * temperature, excess, threshold).softmax(1)
+                features = self.network.next(draws[-1].squeeze(1).repeat(branches), memories)
+            logits = self.network.heads[colour](features * temperature)
+            probabilities = _guide(logits.reshape(branches, -1, LEVELS), excess, threshold).softmax(1)
             draws.append(self.pick(probabilities, uniform))
             chosen.append(probabilities.gather(1, draws[-1]))
         ids = torch.cat(draws, 1)
@@ -101,4 +106,4 @@ def graphs(model: PixelLoss, plan: Plan) -> list[Graph]:
         (Port("pixels", (BATCH, 3)), ids, Port("log_probs", (BATCH, 3))),
         {BATCH: batch, "branches": Range(1, 2, 2)},
     )
-    return [Graph("predict", Predict(network), predict), Graph("sample", Sample(network), sample)]
+    return [Graph("predict", Predict(network), predict), Graph("sample", Sample(network, model), sample)]

@@ -10,20 +10,53 @@ from genexport.exporter.graph import Affine, Constants
 from genexport.reference.pixelloss.layers import CausalBlock
 from genexport.reference.pixelloss.model import NORM_EPS, PixelLoss
 
+LIFT = 0.25
+SPARE_UNITS = 4  # one is used; the others keep rows aligned
+MOST_EXPONENT = 60.0  # beyond it a weight is nothing in fp32, and its inverse is still finite
 
-def _after_norm(norm: nn.Module, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """A linear layer's (inputs, outputs) matrix and bias, with the preceding norm's scale and shift folded in."""
-    return cast(Tensor, norm.weight)[:, None] * weight.T, bias + weight @ cast(Tensor, norm.bias)
+
+def _after_norm(norm: nn.Module, weight: Tensor, bias: Tensor) -> Tensor:
+    """A linear layer as one (inputs, outputs) matrix for the result of `Norm`, with the eager norm folded in."""
+    matrix, bias = cast(Tensor, norm.weight)[:, None] * weight.T, bias + weight @ cast(Tensor, norm.bias)
+    return matrix - matrix.mean(0) + bias / (LIFT * len(matrix))
 
 
-def _normalise(x: Tensor, width: int) -> Tensor:
-    return F.layer_norm(x, [width], None, None, NORM_EPS)
+class Norm(Constants):
+    """A plain layer norm, plus LIFT. Its rows have a known sum, through which the next product gets its bias free."""
+
+    ones: Tensor
+    lift: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.constant("ones", torch.ones(width))
+        self.constant("lift", torch.full((width,), LIFT))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, [self.width], self.ones, self.lift, NORM_EPS)
+
+
+class Mlp(nn.Module):
+    """x + mlp(norm(x)). A constant hidden unit carries the second bias, so that x can be that product's addend."""
+
+    def __init__(self, eager: CausalBlock, norm: Norm) -> None:
+        super().__init__()
+        fc1, fc2 = cast(nn.Linear, eager.mlp.fc1), cast(nn.Linear, eager.mlp.fc2)
+        unit = torch.eye(SPARE_UNITS, dtype=fc1.bias.dtype)[0]
+        weight, bias = F.pad(fc1.weight, (0, 0, 0, SPARE_UNITS)), torch.cat([fc1.bias, unit])
+        self.norm, self.expand = norm, Affine(_after_norm(eager.norm2, weight, bias))
+        self.shrink = Affine(torch.cat([fc2.weight.T, unit[:, None] * fc2.bias / F.gelu(unit[0])]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.shrink(F.gelu(self.expand(self.norm(x))), x, consume=True)
+        return result
 
 
 class Memory:
     """What a block keeps of earlier tokens. Keys and values are relative to the first, whose score is then 0."""
 
-    def __init__(self, origin: list[Tensor], attended: Tensor) -> None:
+    def __init__(self, origin: Tensor, attended: Tensor) -> None:
         self.origin, self.attended = origin, attended
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
@@ -32,64 +65,63 @@ class Memory:
 class Block(Constants):
     """One transformer block, a token at a time. With `colours`, its input is one of 256 rows, so q, k, v are tables."""
 
-    def __init__(self, eager: CausalBlock, colours: list[Tensor] | None) -> None:
+    def __init__(self, eager: CausalBlock, norm: Norm, colours: list[Tensor] | None) -> None:
         super().__init__()
-        attention, self.width, self.tabled = eager.attn, eager.attn.proj.in_features, colours is not None
-        weight, bias = _after_norm(eager.norm1, attention.qkv.weight, attention.qkv.bias)
-        (q, k, v), (q_bias, _, v_bias) = weight.chunk(3, 1), bias.chunk(3)
-        q, q_bias, proj = q * attention.scale, q_bias * attention.scale, attention.proj.weight.T
-        self.key, self.value, self.proj = Affine(k), Affine(v), Affine(proj)
-        self.attend_first = Affine(v @ proj, v_bias @ proj + attention.proj.bias)
+        attention, self.norm, self.tabled = eager.attn, norm, colours is not None
+        q, k, v = _after_norm(eager.norm1, attention.qkv.weight, attention.qkv.bias).chunk(3, 1)
+        q, proj = q * attention.scale, attention.proj.weight.T
+        attend_first = v @ proj + attention.proj.bias / (LIFT * norm.width)
+        self.proj, self.mlp = Affine(proj), Mlp(eager, norm)
         if colours is None:
-            self.query = Affine(q, q_bias)
+            self.query, self.key, self.value, self.attend_first = map(Affine, (q, k, v, attend_first))
+        else:
+            self.origin = Affine(torch.cat([attend_first, -k, -v], 1))  # what the first token adds to a table's row
         for token, x in enumerate(colours or [], start=1):
-            h = _normalise(x, self.width)
-            for name, table in (("query", h @ q + q_bias), ("key", h @ k), ("value", h @ v)):
-                self.constant(f"{name}{token}", table)
+            h = F.layer_norm(x, [norm.width], eps=NORM_EPS) + LIFT
+            self.constant(f"queries{token}", h @ q)
+            self.constant(f"table{token}", torch.cat([x, h @ k, h @ v], 1))
 
-        # Sums over each head's channels, and their spreading back, as products with 0/1 matrices.
+        # Sums over each head's channels, and their spreading back, as products with matrices of 0 and ±1.
         heads = torch.eye(attention.num_heads).repeat_interleave(attention.head_dim, 0)  # (width, heads)
-        slots = [heads] + [torch.kron(heads, torch.eye(3)[i : i + 1]) for i in (1, 2)]
-        self.score = nn.ModuleList(Affine(slot, exact=True) for slot in slots)
-        self.spread = nn.ModuleList(Affine(slot.T, exact=True) for slot in slots)
-        self.heads = attention.num_heads
-        fc1, fc2 = cast(nn.Linear, eager.mlp.fc1), cast(nn.Linear, eager.mlp.fc2)
-        self.expand, self.shrink = (
-            Affine(*_after_norm(eager.norm2, fc1.weight, fc1.bias)),
-            Affine(fc2.weight.T, fc2.bias),
-        )
+        self.score, self.spread = Affine(heads, exact=True), Affine(heads.T, exact=True)
+        # With scores 0, s1 and s2, the inverse weights are 1 + exp(-s1) + exp(s2 - s1) and 1 + exp(-s2) + exp(s1 - s2).
+        signs = torch.tensor([[[-1.0, -1.0, 0.0, 1.0]], [[0.0, 1.0, -1.0, -1.0]]])
+        terms, ones = torch.tensor([[[1.0, 1.0, 0.0, 0.0]], [[0.0, 0.0, 1.0, 1.0]]]), torch.ones(norm.width)
+        self.exponents = nn.ModuleList(Affine(torch.kron(heads, row), exact=True) for row in signs)
+        self.inverses = nn.ModuleList(Affine(torch.kron(heads, row).T, ones, exact=True) for row in terms)
 
     def first(self, x: Tensor) -> tuple[Tensor, Memory]:
-        h = _normalise(x, self.width)
-        memory = Memory([self.key(h), self.value(h)] if self.tabled else [h], self.attend_first(h))
-        return self._mlp(x + memory.attended), memory
-
-    def next(self, x: Tensor, ids: Tensor, memory: Memory) -> Tensor:
+        h = self.norm(x)
         if self.tabled:
-            token = len(memory.keys) + 1
-            q, k, v = (F.embedding(ids, getattr(self, f"{name}{token}")) for name in ("query", "key", "value"))
-            k, v = k - memory.origin[0], v - memory.origin[1]
+            origin = self.origin(h)
+            memory = Memory(origin, origin[:, : self.norm.width])
         else:
-            h = _normalise(x, self.width)
-            change = h - memory.origin[0]
-            q, k, v = self.query(h), self.key(change), self.value(change)
+            memory = Memory(h, self.attend_first(h))
+        return self.mlp(x + memory.attended), memory
+
+    def next(self, x: Tensor, memory: Memory) -> Tensor:
+        """`x` is the token, or for a tabled block its level."""
+        if self.tabled:
+            q, row = (F.embedding(x, getattr(self, f"{name}{len(memory.keys) + 1}")) for name in ("queries", "table"))
+            x, k, v = (row + memory.origin).chunk(3, 1)
+        else:
+            h = self.norm(x)
+            change = h - memory.origin
+            x, q, k, v = x + memory.attended, self.query(h), self.key(change), self.value(change)
         memory.keys.append(k)
         memory.values.append(v)
         if len(memory.keys) == 1:
-            mixed = self.spread[0](self.score[0](q * k).sigmoid()) * v
+            mixed = self.spread(self.score(q * k).sigmoid()) * v
         else:
-            scores = self.score[2](q * k, self.score[1](q * memory.keys[0]), consume=True)  # (rows, heads * 3)
-            weights = scores.reshape(-1, 3).softmax(-1).reshape(-1, 3 * self.heads)
-            mixed = self.spread[1](weights) * memory.values[0] + self.spread[2](weights) * v
-        return self._mlp(self.proj(mixed, x + memory.attended, consume=True))
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        result: Tensor = x + self.shrink(F.gelu(self.expand(_normalise(x, self.width))))
+            exponents = self.exponents[1](q * k, self.exponents[0](q * memory.keys[0]), consume=True)
+            terms = exponents.clamp(-MOST_EXPONENT, MOST_EXPONENT).exp()
+            mixed = memory.values[0] / self.inverses[0](terms) + v / self.inverses[1](terms)
+        result: Tensor = self.mlp(self.proj(mixed, x, consume=True))
         return result
 
 
 class Network(Constants):
-    """The logits of red from a condition, then of each later colour from the one before."""
+    """Red's features from a condition, then each later colour's from the one before. `heads` map them to logits."""
 
     scale: Tensor
     shift: Tensor
@@ -98,31 +130,31 @@ class Network(Constants):
 
     def __init__(self, eager: PixelLoss) -> None:
         super().__init__()
-        self.width = eager.config.width
+        self.norm = norm = Norm(eager.config.width)
         codebooks = [eager.r_codebook.weight, eager.g_codebook.weight, eager.b_codebook.weight]
         colours = [eager.ln(codebook) for codebook in codebooks[:2]]
         self.project = Affine(eager.cond_proj.weight.T, eager.cond_proj.bias)
         self.blocks = nn.ModuleList(
-            Block(cast(CausalBlock, block), None if i else colours) for i, block in enumerate(eager.blocks)
+            Block(cast(CausalBlock, block), norm, None if i else colours) for i, block in enumerate(eager.blocks)
         )
         self.heads = nn.ModuleList(
-            Affine(*_after_norm(eager.norm, codebook, head.bias[0]), exact=True)
+            Affine(_after_norm(eager.norm, codebook, head.bias[0]), exact=True)
             for codebook, head in zip(codebooks, (eager.r_mlm, eager.g_mlm, eager.b_mlm), strict=True)
         )
         tensors = {"scale": eager.ln.weight, "shift": eager.ln.bias, "mean": eager.pix_mean, "std": eager.pix_std}
-        for name, tensor in (tensors | {"colour1": colours[0], "colour2": colours[1]}).items():
+        for name, tensor in tensors.items():
             self.constant(name, tensor)
 
     def first(self, cond: Tensor) -> tuple[Tensor, list[Memory]]:
-        x, memories = F.layer_norm(self.project(cond), [self.width], self.scale, self.shift, NORM_EPS), []
+        x, memories = F.layer_norm(self.project(cond), [self.norm.width], self.scale, self.shift, NORM_EPS), []
         for block in self.blocks:
             x, memory = cast(Block, block).first(x)
             memories.append(memory)
-        return self.heads[0](_normalise(x, self.width)), memories
+        return self.norm(x), memories
 
-    def next(self, colour: int, previous_ids: Tensor, memories: list[Memory]) -> Tensor:
-        x = F.embedding(previous_ids, getattr(self, f"colour{colour}"))
+    def next(self, previous_ids: Tensor, memories: list[Memory]) -> Tensor:
+        x = previous_ids
         for block, memory in zip(self.blocks, memories, strict=True):
-            x = cast(Block, block).next(x, previous_ids, memory)
-        logits: Tensor = self.heads[colour](_normalise(x, self.width))
-        return logits
+            x = cast(Block, block).next(x, memory)
+        features: Tensor = self.norm(x)
+        return features

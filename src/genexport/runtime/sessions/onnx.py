@@ -25,7 +25,7 @@ class OnnxSession(Session):
 
         self.signature, self.device = signature, device
         self.names = [port.name for port in signature.outputs]
-        options = onnxruntime.SessionOptions()
+        options, self.run_options = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # errors reach the caller as exceptions
         options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores alone
@@ -66,7 +66,8 @@ class OnnxSession(Session):
         return call(inputs)
 
     def _run_on_host(self, inputs: Named) -> dict[str, Array]:
-        return dict(zip(self.names, self.session.run(self.names, inputs), strict=True))
+        # The public `run` repeats in Python what this checks again, which is a twentieth of sampling one pixel.
+        return dict(zip(self.names, self.session._sess.run(self.names, inputs, self.run_options), strict=True))
 
     def run_bound(self, inputs: Named) -> dict[str, Array]:
         """With I/O binding: tensors are read where they are, and state never leaves the device."""
