@@ -90,14 +90,19 @@ class Constants(nn.Module):
 
 
 class Affine(Constants):
-    """rows @ weight, plus a bias or an addend. Lower precisions replace these modules unless they are `exact`."""
+    """rows @ weight, plus a bias or an addend. Lower precisions replace these modules unless they are `exact`.
+
+    In place of a bias, which ONNX Runtime would copy to every row, the weight's `bias_row` may meet an input of ones.
+    """
 
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False, bias_row: int | None = None
+    ) -> None:
         super().__init__()
-        self.exact, self.biased = exact, bias is not None
+        self.exact, self.biased, self.bias_row = exact, bias is not None, bias_row
         self.constant("weight", weight)  # (inputs, outputs)
         if bias is not None:
             self.constant("bias", bias)

@@ -50,8 +50,11 @@ class ReducedAffine(nn.Module):
 
     def __init__(self, exact: Affine, precision: str) -> None:
         super().__init__()
-        self.product = PRODUCTS[precision](exact.weight)
-        self.register_buffer("bias", exact.bias if exact.biased else None)
+        weight, bias = exact.weight.clone(), exact.bias if exact.biased else None
+        if exact.bias_row is not None:  # a bias stays in fp32
+            bias, weight[exact.bias_row] = weight[exact.bias_row].clone(), 0.0
+        self.product = PRODUCTS[precision](weight)
+        self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
         y: Tensor = self.product(x)

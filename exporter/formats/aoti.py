@@ -28,7 +28,7 @@ class InlineAffine(nn.Module):
         self.register_buffer("bias", affine.bias if affine.biased else None)
 
     def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
-        y = (x[:, None] * self.rows).sum(2)
+        y = (x.unsqueeze(-2) * self.rows).sum(-1)
         y = y if addend is None else y + addend * keep
         return y if self.bias is None else y + self.bias
 

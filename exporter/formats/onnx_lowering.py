@@ -178,7 +178,7 @@ class QuantisedProduct(nn.Module):
         outputs, _, block = self.levels.shape
         sizes = {"K": self.product.inputs, "N": outputs, "bits": 8, "block_size": block}
         name = x.scope.node("MatMulNBits", x, self.levels, self.scales, domain=CONTRIB, accuracy_level=4, **sizes)
-        return Value(x.scope, name, x.example.new_zeros(len(x.example), outputs))
+        return Value(x.scope, name, x.example.new_zeros(*x.example.shape[:-1], outputs))
 
 
 def _native(part: nn.Module) -> nn.Module:

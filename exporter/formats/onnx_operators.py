@@ -122,9 +122,9 @@ def permute(scope: "Scope", x: "Value", *order: int) -> str:
     return scope.node("Transpose", x, perm=order)
 
 
-def pad(scope: "Scope", x: "Value", amounts: Sequence[int], mode: str = "constant", value: None = None) -> str:
+def pad(scope: "Scope", x: "Value", amounts: Sequence[int], mode: str = "constant", value: float | None = None) -> str:
     before, after = ([0] * (x.example.dim() - len(amounts) // 2) + list(amounts[side::2])[::-1] for side in (0, 1))
-    return scope.node("Pad", x, scope.integers(before + after))
+    return scope.node("Pad", x, scope.integers(before + after), _number(value or 0.0, x.dtype))
 
 
 def clamp(scope: "Scope", x: "Value", min: float | None = None, max: float | None = None) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Affine, Constants, Plan
-from genexport.exporter.wavenet.stack import Layer, Stack, gated
+from genexport.exporter.wavenet.stack import Layer, Stack, gated, with_unit
 from genexport.reference.wavenet.model import WaveNet
 
 TAPS = 3
@@ -59,7 +59,7 @@ class TiledGate(Constants):
             # type_as puts this transform in the graph, to be done on loading, since its result is twice the size.
             weights = torch.matmul(self.from_taps, taps.reshape(TAPS, -1).type_as(window)).reshape(-1, outputs)
             products = torch.cat([*map(torch.matmul, factors, weights.chunk(self.products))])
-            projected = torch.addmm(half.bias, condition, projection).reshape(TILE, -1)
+            projected = torch.matmul(condition, projection).reshape(TILE, -1)
             pre.append(torch.addmm(projected, self.to_outputs, products.reshape(self.products, -1)))
         return gated(pre).reshape(TILE, -1, rows * outputs).permute(1, 0, 2).reshape(-1, outputs)
 
@@ -73,24 +73,24 @@ class Forward(nn.Module):
         tiled = plan.tiles_taps and config.kernel_size == TAPS and config.residual_channels >= LEAST_TILED_WIDTH
         self.tiled_up_to = min(max(config.dilations), MOST_TILED_DILATION) if tiled else 0
         if tiled:
-            self.tiled_gate = TiledGate(config.residual_channels, config.cin_channels + config.gin_channels)
+            self.tiled_gate = TiledGate(config.residual_channels, config.cin_channels + config.gin_channels + 1)
 
     def forward(self, x: Tensor, condition: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         stack, config, samples, batch = self.stack, self.stack.config, x.size(0), x.size(1)
         fresh, extras, histories = stack.unpack(state, [1] * config.layers)
         if self.tiled_up_to:
             x, condition = (F.pad(y, (0, 0, 0, 0, 0, -samples % (TILE * self.tiled_up_to))) for y in (x, condition))
-        x, gates = stack.first(x.flatten(0, 1)), []
+        x, condition, gates = stack.first(x.flatten(0, 1)), with_unit(condition).flatten(0, 1), []
         for i, layer in enumerate(stack.each_layer()):
             now, (history,) = x.reshape(-1, batch, config.residual_channels), histories[i]
-            tiled = layer.dilation <= self.tiled_up_to
+            tiled = layer.dilation <= self.tiled_up_to and layer.now.narrow is None
             # A window of tiles ends with half a tile that is never read.
             window = torch.cat([history, now, history] if tiled else [history, now])
             if tiled:
                 gates.append(self.tiled_gate(layer, condition, window, batch))
             else:
-                taps = [window[layer.span - delay : -delay] if delay else now for delay in layer.now.delays]
-                gates.append(gated(layer.now([condition, *taps])))
+                past = [window[layer.span - delay : -delay].flatten(0, 1) for delay in layer.now.delays[:-1]]
+                gates.append(gated(layer.now([*past, x], condition)))
             histories[i] = [window[samples : samples + layer.span] if self.tiled_up_to else window[-layer.span :]]
             x = layer(gates[-1], x)
         logits = stack.head(gates).reshape(-1, batch, config.out_channels)

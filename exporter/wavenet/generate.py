@@ -3,13 +3,14 @@
 A past tap is known `dilation` steps ahead, so one product can serve that many steps, and its weights are read that much
 less often. Hence loops over ever shorter chunks nest around one step. Nothing is unrolled: a short body stays in cache.
 
-Each body takes (condition, uniform, variate, past taps' products from the loops around it) and returns (logits, choice,
+Each body takes (condition, uniform, variate, the early products of the loops around it) and returns (logits, choice,
 draw, those layers' inputs). These are (*turns, batch, channels), with an axis for each loop inside the body, so that
 the loops in between only slice and stack them. A body's state is the last draw, its own layers' histories, and those
-further in. A history is a list of (steps * batch, channels) pieces, each as long as the body, so it moves by renaming.
+further in.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Constants, Loop, Once, Plan
-from genexport.exporter.wavenet.stack import Stack, Taps, gated
+from genexport.exporter.wavenet.stack import Layer, Stack, Taps, gated, with_unit
 from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
@@ -29,22 +30,57 @@ CHUNKS_IF_LARGE = (64, 16, 8, 4, 2)
 MOST_PIECES = 32  # of a history; each adds nodes, and so time to open the graph
 
 Tensors = list[Tensor]
+Shape = tuple[int, ...]
 
 
 def _take(items: Iterator[Tensor], count: int) -> Tensors:
     return [next(items) for _ in range(count)]
 
 
-def _kept_whole(span: int, steps: int) -> bool:
-    """Whether a chunk keeps a history as one (span, batch, channels). A chunk of one step is all that a call does."""
-    return steps == 1 or span > MOST_PIECES * steps > 0
+@dataclass(frozen=True)
+class History:
+    """How the body that covers `steps` samples keeps a layer's past inputs.
+
+    They are pieces shaped like that body's inputs, which move by renaming; or, if `whole`, one (span, batch, channels).
+    """
+
+    span: int
+    steps: int
+    whole: bool
+
+    @classmethod
+    def of(cls, layer: Layer, lengths: list[int]) -> "History":
+        """In the longest chunk that reaches no early tap, or else in the step."""
+        if layer.ahead is None:
+            return cls(layer.span, 1, whole=False)
+        steps = next(steps for steps in lengths if steps <= min(layer.ahead.delays))
+        aligned = all(delay % steps == 0 for delay in layer.ahead.delays)
+        # A chunk of one step is all that a call does, so its pieces would only be joined again.
+        return cls(layer.span, steps, whole=steps == 1 or not aligned or layer.span > MOST_PIECES * steps)
+
+    @property
+    def count(self) -> int:
+        return 1 if self.whole else self.span // self.steps
+
+    def tap(self, pieces: Tensors, delay: int, shape: Shape) -> Tensor:
+        if self.whole:
+            return pieces[0][-delay : self.steps - delay or None].reshape(*shape)
+        return pieces[-delay // self.steps]
+
+    def moved(self, pieces: Tensors, seen: Tensor, shape: Shape) -> Tensors:
+        if self.whole:
+            return [torch.cat([pieces[0][self.steps :], seen.reshape(self.steps, *shape[-2:])])]
+        return [*pieces[1:], seen]
 
 
 class Step(nn.Module):
-    """One draw. `served` lists the layers whose past taps come as inputs, in their order there."""
+    """One draw. `served` lists the layers whose early products come as inputs, in their order there.
+
+    It keeps each layer's inputs as far back as the taps that are not early reach, one piece for each.
+    """
 
     steps = 1
-    turns: tuple[int, ...] = ()
+    turns: Shape = ()
 
     def __init__(self, stack: Stack, served: list[int]) -> None:
         super().__init__()
@@ -57,13 +93,10 @@ class Step(nn.Module):
         x, seen, gates, pieces = self._embed(state[0]), [], [], []
         for i, layer in enumerate(stack.each_layer()):
             seen.append(x)
-            if i in products:
-                pre = layer.now([x], products[i])
-            else:
-                window = [*_take(held, layer.span), x]
-                pre = layer.now([condition, *(window[-1 - delay] for delay in layer.now.delays)])
-                pieces += window[1:]
-            gates.append(gated(pre))
+            window = [*_take(held, max(layer.now.delays)), x]
+            taps = [window[-1 - delay] for delay in layer.now.delays]
+            gates.append(gated(layer.now(taps, pre=products[i]) if i in products else layer.now(taps, condition)))
+            pieces += window[1:]
             x = layer(gates[-1], x)
         logits = stack.head(gates)
         choice = output.choose(stack.config, logits, uniform)
@@ -76,36 +109,26 @@ class Step(nn.Module):
 
 
 class Chunk(nn.Module):
-    """Applies some layers' past taps for `steps` steps, and then loops over `inner`."""
+    """Makes some layers' early products for `steps` samples, and then loops over `inner`."""
 
-    def __init__(self, inner: "Chunk | Step", steps: int, config: WaveNetConfig, taps: list[Taps]) -> None:
+    def __init__(self, inner: "Chunk | Step", steps: int, width: int, layers: list[tuple[Taps, History]]) -> None:
         super().__init__()
-        self.config, self.steps, self.taps = config, steps, nn.ModuleList(taps)
-        self.turns: tuple[int, ...] = (steps // inner.steps, *inner.turns)
+        self.taps, self.histories = nn.ModuleList(taps for taps, _ in layers), [history for _, history in layers]
+        self.turns: Shape = (steps // inner.steps, *inner.turns)
+        self.steps: int = steps
+        self.shape = (*self.turns, -1, width)
         self.loop = Loop(inner) if steps > 1 else Once(inner)
 
     def forward(self, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        config, steps, held = self.config, self.steps, iter(state[1:])
-        condition = inputs[0].reshape(-1, config.cin_channels + config.gin_channels)
-        scanned, histories = list(inputs), []
-        for taps in cast(Iterable[Taps], self.taps):
-            if _kept_whole(span := max(taps.delays), steps):
-                history = _take(held, 1)
-                past = [history[0][-delay : steps - delay or None].flatten(0, 1) for delay in taps.delays]
-            else:
-                history = _take(held, span // steps)
-                past = [history[-delay // steps] for delay in taps.delays]
-            pre = taps([condition, *past])
-            scanned += [half.reshape(*self.turns, -1, config.gate_channels // len(pre)) for half in pre]
-            histories.append(history)
+        held, scanned = iter(state[1:]), list(inputs)
+        kept = [(history, _take(held, history.count)) for history in self.histories]
+        for taps, (history, pieces) in zip(cast(Iterable[Taps], self.taps), kept, strict=True):
+            scanned += taps([history.tap(pieces, delay, self.shape) for delay in taps.delays], inputs[0])
         (draw, *further_in), outputs = self.loop([state[0], *held], scanned)
-        passed_on, pieces = len(outputs) - len(histories), []
-        for history, seen in zip(histories, outputs[passed_on:], strict=True):
-            if history[0].dim() == 3:
-                pieces.append(torch.cat([history[0][steps:], seen.reshape(steps, -1, config.residual_channels)]))
-            else:
-                pieces += [*history[1:], seen.reshape(-1, config.residual_channels)]
-        return [draw, *pieces, *further_in], outputs[:passed_on]
+        passed_on, next_state = len(outputs) - len(kept), [draw]
+        for (history, pieces), seen in zip(kept, outputs[passed_on:], strict=True):
+            next_state += history.moved(pieces, seen, self.shape)
+        return [*next_state, *further_in], outputs[:passed_on]
 
 
 class Decoded(Constants):
@@ -146,29 +169,40 @@ class Generate(nn.Module):
         super().__init__()
         lengths = _chunk_lengths(eager.config, plan)
         self.stack = stack = Stack(eager, plan, ahead_from=lengths[-1])
-        # The length of the chunk that serves each layer, or 0 where the step keeps the history itself.
-        serving = [next((steps for steps in lengths if steps <= layer.dilation), 0) for layer in stack.each_layer()]
-        self.order = sorted(range(len(serving)), key=lambda i: -serving[i])  # of the histories in the loop's state
-        layers = list(zip(stack.each_layer(), serving, strict=True))
-        body: Chunk | Step = Step(stack, [i for i in self.order if serving[i]])
-        for length in reversed(lengths):
-            body = Chunk(body, length, stack.config, [cast(Taps, x.ahead) for x, steps in layers if steps == length])
+        layers = list(stack.each_layer())
+        self.histories = histories = [History.of(layer, lengths) for layer in layers]
+        early = {i: layer.ahead for i, layer in enumerate(layers) if layer.ahead is not None}
+        self.served = served = sorted(early, key=lambda i: -histories[i].steps)
+        body: Chunk | Step = Step(stack, served)
+        self.shapes: dict[int, Shape] = {}
+        for steps in reversed(lengths):
+            ours = [(early[i], histories[i]) for i in served if histories[i].steps == steps]
+            body = Chunk(body, steps, stack.config.residual_channels, ours)
+            self.shapes[steps] = body.shape
         self.stride, self.turns = body.steps, body.turns
-        self.whole = [_kept_whole(layer.span, steps) for layer, steps in layers]
-        self.piece_counts = [1 if _kept_whole(x.span, steps) else x.span // max(steps, 1) for x, steps in layers]
         decoded = Decoded(cast(Chunk, body), stack.config)
         self.loop = Once(decoded) if plan.host_loop else Loop(decoded, long_state=True)
 
     def forward(self, condition: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         config, batch = self.stack.config, noise.size(1)
-        fresh, (draw, filtered), histories = self.stack.unpack(state, self.piece_counts)
-        pieces = [piece if self.whole[i] else piece.flatten(0, 1) for i in self.order for piece in histories[i]]
-        inputs = [x.reshape(-1, *self.turns, batch, x.size(2)) for x in (condition, *noise.chunk(2, 2))]
+        fresh, (draw, filtered), histories = self.stack.unpack(state, [kept.count for kept in self.histories])
+        pieces = []
+        for i in self.served:
+            kept = self.histories[i]
+            pieces += histories[i] if kept.whole else [x.reshape(*self.shapes[kept.steps]) for x in histories[i]]
+        for layer, history in zip(self.stack.each_layer(), histories, strict=True):
+            if reach := max(layer.now.delays):
+                pieces += [x.squeeze(0) for x in torch.cat(history)[-reach:].chunk(reach)]
+        inputs = [x.reshape(-1, *self.turns, batch, x.size(2)) for x in (with_unit(condition), *noise.chunk(2, 2))]
         (filtered, draw, *pieces), outputs = self.loop([filtered, draw + float(config.first_draw), *pieces], inputs)
 
         held = iter(pieces)
-        for i in self.order:
-            histories[i] = [x.reshape(-1, batch, config.residual_channels) for x in _take(held, self.piece_counts[i])]
+        for i in self.served:
+            histories[i] = [x.reshape(-1, batch, config.residual_channels) for x in _take(held, len(histories[i]))]
+        for i, layer in enumerate(self.stack.each_layer()):
+            recent = _take(held, max(layer.now.delays))
+            if layer.ahead is None:  # no chunk has a longer copy
+                histories[i] = [x.unsqueeze(0) for x in recent]
         audio, *drawn = (y.reshape(-1, batch) for y in outputs)
         next_state = self.stack.pack(fresh, [draw - float(config.first_draw), filtered], histories)
         return (audio / config.gain).clamp(-1.0, 1.0), *drawn, next_state

@@ -6,6 +6,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from genexport.exporter.graph import Affine, Constants, Plan
 from genexport.reference.wavenet.layers import CausalConv1d, ResidualConv1dGLU
@@ -37,40 +38,65 @@ def gated(pre: Pre) -> Tensor:
     return value.tanh() * gate.sigmoid()
 
 
+def with_unit(condition: Tensor) -> Tensor:
+    """Adds the constant channel through which the layers get their biases, at no cost to their products."""
+    return F.pad(condition, (0, 1), value=1.0)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
 class Taps(nn.Module):
-    """One product towards a pre-activation: of the condition, unless an earlier product had it, and of some taps."""
+    """One product towards a pre-activation: of some taps, by delay, and of the condition if its matrix is given.
 
-    def __init__(self, delays: list[int], matrices: list[Tensor], bias: Tensor | None, halves: int) -> None:
+    An input that stays within the few columns of an orthonormal `basis` is first reduced to its coordinates there.
+    """
+
+    def __init__(self, taps: dict[int, Tensor], condition: Tensor | None, basis: Tensor | None, halves: int) -> None:
         super().__init__()
-        self.delays = delays
-        biases = [None] * halves if bias is None else bias.chunk(halves)
-        self.halves = nn.ModuleList(map(Affine, torch.cat(matrices).chunk(halves, 1), biases))
+        self.delays = list(taps)
+        self.narrow = None if basis is None else Affine(torch.block_diag(*[basis] * len(taps)), exact=True)
+        matrices = [tap if basis is None else basis.T @ tap for tap in taps.values()]
+        weight = torch.cat(matrices if condition is None else [condition, *matrices])
+        bias_row = None if condition is None else len(condition) - 1
+        self.halves = nn.ModuleList(
+            Affine(half, exact=basis is not None, bias_row=bias_row) for half in weight.chunk(halves, 1)
+        )
 
-    def forward(self, terms: list[Tensor], pre: Pre | None = None) -> Pre:
-        x = terms[0] if len(terms) == 1 else torch.cat(terms, -1)
-        x = x.flatten(0, 1) if x.dim() == 3 else x
+    def forward(self, taps: list[Tensor], condition: Tensor | None = None, pre: Pre | None = None) -> Pre:
+        terms = taps if self.narrow is None else [self.narrow(_joined(taps))]
+        x = _joined(terms if condition is None else [condition, *terms])
         return [half(x, pre[i] if pre else None, consume=True) for i, half in enumerate(self.halves)]
 
 
 class Layer(nn.Module):
     """One gated layer. It reads (stream - `offset`) * `_growth(index)`, where the offset sums all biases so far.
 
-    With `ahead`, the condition and the past taps are a product of their own, which can be made early.
+    Taps with a delay of `ahead_from` or more take the condition into a product of their own, which can be made early.
     """
 
     def __init__(
-        self, eager: ResidualConv1dGLU, offset: Tensor, index: int, ahead: bool, halves: int, last: bool
+        self,
+        eager: ResidualConv1dGLU,
+        offset: Tensor,
+        basis: Tensor | None,
+        index: int,
+        ahead_from: float,
+        halves: int,
+        last: bool,
     ) -> None:
         super().__init__()
         self.dilation, self.span = eager.conv.dilation, eager.conv.span
-        delays = list(range(self.span, -1, -self.dilation))
-        taps = [_matrix(eager.conv, k) for k in range(len(delays))]
+        taps = {delay: _matrix(eager.conv, k) for k, delay in enumerate(range(self.span, -1, -self.dilation))}
         conditions = [conv for conv in (eager.conv1x1c, eager.conv1x1g) if conv is not None]
-        bias = _bias(eager.conv) + sum(offset @ tap for tap in taps)
+        bias = _bias(eager.conv) + sum(offset @ tap for tap in taps.values())
         bias = bias + sum(conv.bias for conv in conditions if conv.bias is not None)
-        matrices = [_matrix(conv) for conv in conditions] + [tap / _growth(index) for tap in taps]
-        self.ahead = Taps(delays[:-1], matrices[:-1], bias, halves) if ahead else None
-        self.now = Taps([0], matrices[-1:], None, halves) if ahead else Taps(delays, matrices, bias, halves)
+        condition = torch.cat([*map(_matrix, conditions), bias[None]])
+        late = {delay: tap / _growth(index) for delay, tap in taps.items()}
+        early = {delay: late.pop(delay) for delay in taps if delay >= ahead_from}
+        self.ahead = Taps(early, condition, basis, halves) if early else None
+        self.now = Taps(late, None if early else condition, basis, halves)
         self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1))
         self.keep = 1.0 if (index + 1) % RESCALED_EVERY else 0.5 ** (RESCALED_EVERY / 2)
 
@@ -93,8 +119,11 @@ class Stack(Constants):
         for layer in layers[:-1]:
             offsets.append((offsets[-1] + _bias(layer.conv1x1_out)) * HALF)
         self.first = Affine(_matrix(eager.first_conv), exact=True)
+        # From a scalar input, the first layer sees only multiples of one vector, and before time 0 of the offset.
+        plane = torch.linalg.qr(torch.stack([_matrix(eager.first_conv)[0], offsets[0]], 1)).Q
+        bases = [plane if config.scalar_input else None] + [None] * (len(layers) - 1)
         self.layers = nn.ModuleList(
-            Layer(layer, offsets[i], i, layer.conv.dilation >= ahead_from, self.halves, last=layer is layers[-1])
+            Layer(layer, offsets[i], bases[i], i, ahead_from, self.halves, last=layer is layers[-1])
             for i, layer in enumerate(layers)
         )
         self.spans = [layer.conv.span for layer in layers]
