@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,13 @@ class Plan:
     """How a format wants loops and products laid out. It changes speed and size, never the result."""
 
     host_loop: bool = False  # the graph is one step, and the session repeats it
-    fuses_activations: bool = False  # a product followed by an activation runs as one node
-    tiles_taps: bool = False  # trade a convolution's products for sums; needs fp32, and `fuses_activations`
+    # On loading, the engine folds constants, and fuses activations into fp32 products and scales into int8 ones.
+    fuses: bool = False
+    precision: str = "fp32"
     max_batch: int = DEFAULT_MAX_BATCH
-    weight_bytes: int = 4  # read for each weight of a product
+
+    def fused(self, precision: str) -> bool:
+        return self.fuses and self.precision == precision
 
 
 @dataclass(frozen=True)
@@ -89,20 +93,25 @@ class Constants(nn.Module):
         self.register_buffer(name, value.detach().to(torch.float32, copy=True).contiguous())
 
 
-class Affine(Constants):
-    """rows @ weight, plus a bias or an addend. Lower precisions replace these modules unless they are `exact`.
+class Rows(Enum):
+    """What is known of a product's input. It decides how int8 scales it."""
 
-    In place of a bias, which ONNX Runtime would copy to every row, the weight's `bias_row` may meet an input of ones.
-    """
+    FEW = auto()
+    MANY = auto()  # or long: enough work to repay the nodes that find each row's scale
+    BOUNDED = auto()  # between -1 and 1; without a bias, which would keep ONNX Runtime from making the product integer
+
+
+class Affine(Constants):
+    """rows @ weight, plus a bias or an addend. Lower precisions replace these modules unless they are `exact`."""
 
     weight: Tensor
     bias: Tensor
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False, bias_row: int | None = None
+        self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False, rows: Rows = Rows.FEW
     ) -> None:
         super().__init__()
-        self.exact, self.biased, self.bias_row = exact, bias is not None, bias_row
+        self.exact, self.biased, self.rows = exact, bias is not None, rows
         self.constant("weight", weight)  # (inputs, outputs)
         if bias is not None:
             self.constant("bias", bias)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.errors import InputError
-from genexport.exporter.graph import Affine, Graph, replaced
+from genexport.exporter.graph import Affine, Graph, Rows, replaced
+
+MOST_LEVEL = 127
 
 
 class HalfProduct(nn.Module):
@@ -25,24 +27,25 @@ class HalfProduct(nn.Module):
 
 
 class Int8Product(nn.Module):
-    """Weights in 8 bits, with a scale for each block of inputs of each output."""
+    """Weights in 8 bits, with a scale for each output. For few rows, each block of inputs has scales of its own."""
 
     levels: Tensor
     scales: Tensor
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, rows: Rows) -> None:
         super().__init__()
-        self.inputs, outputs = weight.shape
-        block = 128 if self.inputs >= 128 else 32
+        (self.inputs, outputs), self.rows = weight.shape, rows
+        block = (128 if self.inputs >= 128 else 32) if rows is Rows.FEW else self.inputs + self.inputs % 2
         blocks = F.pad(weight, (0, 0, 0, -self.inputs % block)).reshape(-1, block, outputs)
-        self.register_buffer("scales", blocks.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127)
+        peaks = blocks.abs().amax(1, keepdim=True)
+        if rows is not Rows.FEW:
+            # Without VNNI, x86 adds neighbouring products in 16 bits, which saturate if their levels sum to over 128.
+            peaks = peaks.maximum((blocks[:, ::2] + blocks[:, 1::2]).abs().amax(1, keepdim=True))
+        self.register_buffer("scales", peaks.clamp(min=1e-30) / MOST_LEVEL)
         self.register_buffer("levels", (blocks / self.scales).round().to(torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.matmul(x, (self.levels * self.scales).flatten(0, 1)[: self.inputs])
-
-
-PRODUCTS = {"fp16": HalfProduct, "int8": Int8Product}
 
 
 class ReducedAffine(nn.Module):
@@ -50,17 +53,13 @@ class ReducedAffine(nn.Module):
 
     def __init__(self, exact: Affine, precision: str) -> None:
         super().__init__()
-        weight, bias = exact.weight.clone(), exact.bias if exact.biased else None
-        if exact.bias_row is not None:  # a bias stays in fp32
-            bias, weight[exact.bias_row] = weight[exact.bias_row].clone(), 0.0
-        self.product = PRODUCTS[precision](weight)
-        self.register_buffer("bias", bias)
+        self.product = Int8Product(exact.weight, exact.rows) if precision == "int8" else HalfProduct(exact.weight)
+        self.register_buffer("bias", exact.bias if exact.biased else None)
 
     def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
         y: Tensor = self.product(x)
-        if addend is not None:
-            y = y + (addend if keep == 1.0 else addend * keep)
-        return y if self.bias is None else y + self.bias
+        y = y if self.bias is None else y + self.bias  # first, so that ONNX Runtime can fuse it
+        return y if addend is None else y + (addend if keep == 1.0 else addend * keep)
 
 
 class ReducedLayer(nn.Module):
@@ -74,7 +73,7 @@ class ReducedLayer(nn.Module):
         super().__init__()
         weight, bias = cast(Tensor, exact.weight).detach(), exact.bias
         self.apply_weights: Callable[..., Tensor] = getattr(exact, "_conv_forward", F.linear)
-        scales = weight.abs().amax(list(range(1, weight.dim())), keepdim=True).clamp(min=1e-30) / 127
+        scales = weight.abs().amax(list(range(1, weight.dim())), keepdim=True).clamp(min=1e-30) / MOST_LEVEL
         self.register_buffer("scales", scales if precision == "int8" else None)
         self.register_buffer(
             "stored", (weight / scales).round().to(torch.int8) if precision == "int8" else weight.half()

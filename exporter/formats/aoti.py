@@ -46,7 +46,7 @@ class AotiWriter(Writer):
 
     def plan(self) -> Plan:
         # AOTInductor has no loop with a dynamic length.
-        return Plan(host_loop=True, max_batch=self.options.max_batch)
+        return replace(super().plan(), host_loop=True)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         self.options.progress(f"Compiling {graph.name}")

@@ -51,8 +51,8 @@ class Writer(ABC):
     def __init__(self, options: WriterOptions) -> None:
         self.options = options
 
-    @abstractmethod
-    def plan(self) -> Plan: ...
+    def plan(self) -> Plan:
+        return Plan(precision=self.options.precision, max_batch=self.options.max_batch)
 
     @abstractmethod
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile: ...

@@ -1,5 +1,6 @@
 """Writes graphs as ONNX files."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,7 @@ class OnnxWriter(Writer):
     libraries = ("torch", "onnx", "onnxscript")
 
     def plan(self) -> Plan:
-        exact = self.options.precision == "fp32"
-        return Plan(
-            fuses_activations=exact,  # ONNX Runtime does so for Gemm alone
-            tiles_taps=exact,
-            max_batch=self.options.max_batch,
-            weight_bytes=1 if self.options.precision == "int8" else 4,
-        )
+        return replace(super().plan(), fuses=True)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         (folder / f"{stem}.onnx").write_bytes(onnx_bytes(graph))

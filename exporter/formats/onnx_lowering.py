@@ -17,14 +17,14 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from genexport.exporter.formats.onnx_int8 import CONTRIB, BlockProduct, IntegerProduct
 from genexport.exporter.formats.onnx_operators import ELEMENT_TYPES, OPERATORS
-from genexport.exporter.graph import Graph, Loop, replaced
+from genexport.exporter.graph import Graph, Loop, Rows, replaced
 from genexport.exporter.precision import Int8Product
 from genexport.runtime.signature import Port
 
 OPSET = 20
 IR_VERSION = 10
-CONTRIB = "com.microsoft"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,10 @@ class Value:
 
     def dim(self) -> int:
         return int(self.example.dim())
+
+    def then(self, name: str, example: Tensor) -> "Value":
+        """A result that was written to this value's scope by hand."""
+        return Value(self.scope, name, example)
 
     def _operator(self, name: str, reflected: bool, *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
@@ -165,25 +169,9 @@ class OnnxLoop(nn.Module):
         return values[: len(state)], values[len(state) :]
 
 
-class QuantisedProduct(nn.Module):
-    """An Int8Product, as ONNX Runtime's MatMulNBits, which quantises each block of each row as it comes."""
-
-    def __init__(self, product: Int8Product) -> None:
-        super().__init__()
-        self.product = product
-        self.levels = (product.levels.permute(2, 0, 1).short() + 128).to(torch.uint8).contiguous()
-        self.scales = product.scales[:, 0].T.contiguous()
-
-    def forward(self, x: Value) -> Value:
-        outputs, _, block = self.levels.shape
-        sizes = {"K": self.product.inputs, "N": outputs, "bits": 8, "block_size": block}
-        name = x.scope.node("MatMulNBits", x, self.levels, self.scales, domain=CONTRIB, accuracy_level=4, **sizes)
-        return Value(x.scope, name, x.example.new_zeros(*x.example.shape[:-1], outputs))
-
-
 def _native(part: nn.Module) -> nn.Module:
     if isinstance(part, Int8Product):
-        return QuantisedProduct(part)
+        return BlockProduct(part) if part.rows is Rows.FEW else IntegerProduct(part)
     return OnnxLoop(part) if type(part) is Loop else part
 
 
@@ -203,6 +191,6 @@ def lower(graph: Graph) -> onnx.ModelProto:
 
     ports = [[described(port) for port in side] for side in (signature.inputs, signature.outputs)]
     proto = scope.graph(graph.name, *ports)
-    quantised = any(isinstance(part, QuantisedProduct) for part in module.modules())
+    quantised = any(isinstance(part, BlockProduct) for part in module.modules())
     opsets = [helper.make_opsetid("", OPSET), *([helper.make_opsetid(CONTRIB, 1)] if quantised else [])]
     return helper.make_model(proto, opset_imports=opsets, ir_version=IR_VERSION)

@@ -1,6 +1,7 @@
 """Builds engines from the ONNX form of each graph, with TensorRT or TensorRT-RTX."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ class TensorRTWriter(Writer):
 
     def plan(self) -> Plan:
         # TensorRT cannot capture a loop of its own in a CUDA graph.
-        return Plan(host_loop=True, max_batch=self.options.max_batch)
+        return replace(super().plan(), host_loop=True)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         source = onnx_bytes(graph)

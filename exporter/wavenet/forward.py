@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Affine, Constants, Plan
-from genexport.exporter.wavenet.stack import Layer, Stack, gated, with_unit
+from genexport.exporter.wavenet.stack import Layer, Stack, gated
 from genexport.reference.wavenet.model import WaveNet
 
 TAPS = 3
@@ -70,7 +70,7 @@ class Forward(nn.Module):
     def __init__(self, eager: WaveNet, plan: Plan) -> None:
         super().__init__()
         config, self.stack = eager.config, Stack(eager, plan)
-        tiled = plan.tiles_taps and config.kernel_size == TAPS and config.residual_channels >= LEAST_TILED_WIDTH
+        tiled = plan.fused("fp32") and config.kernel_size == TAPS and config.residual_channels >= LEAST_TILED_WIDTH
         self.tiled_up_to = min(max(config.dilations), MOST_TILED_DILATION) if tiled else 0
         if tiled:
             self.tiled_gate = TiledGate(config.residual_channels, config.cin_channels + config.gin_channels + 1)
@@ -80,7 +80,7 @@ class Forward(nn.Module):
         fresh, extras, histories = stack.unpack(state, [1] * config.layers)
         if self.tiled_up_to:
             x, condition = (F.pad(y, (0, 0, 0, 0, 0, -samples % (TILE * self.tiled_up_to))) for y in (x, condition))
-        x, condition, gates = stack.first(x.flatten(0, 1)), with_unit(condition).flatten(0, 1), []
+        x, condition, gates = stack.first(x.flatten(0, 1)), stack.extended(condition).flatten(0, 1), []
         for i, layer in enumerate(stack.each_layer()):
             now, (history,) = x.reshape(-1, batch, config.residual_channels), histories[i]
             tiled = layer.dilation <= self.tiled_up_to and layer.now.narrow is None

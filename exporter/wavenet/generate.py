@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Constants, Loop, Once, Plan
-from genexport.exporter.wavenet.stack import Layer, Stack, Taps, gated, with_unit
+from genexport.exporter.wavenet.stack import Layer, Stack, Taps, gated
 from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
@@ -157,7 +157,7 @@ def _chunk_lengths(config: WaveNetConfig, plan: Plan) -> list[int]:
     """Longest first."""
     if plan.host_loop:
         return [1]
-    small = config.residual_channels * config.gate_channels * plan.weight_bytes <= SMALL_TAP
+    small = config.residual_channels * config.gate_channels * (1 if plan.fused("int8") else 4) <= SMALL_TAP
     *longer, shortest = CHUNKS_IF_SMALL if small else CHUNKS_IF_LARGE
     return [*(steps for steps in longer if steps <= max(config.dilations)), shortest]
 
@@ -193,7 +193,9 @@ class Generate(nn.Module):
         for layer, history in zip(self.stack.each_layer(), histories, strict=True):
             if reach := max(layer.now.delays):
                 pieces += [x.squeeze(0) for x in torch.cat(history)[-reach:].chunk(reach)]
-        inputs = [x.reshape(-1, *self.turns, batch, x.size(2)) for x in (with_unit(condition), *noise.chunk(2, 2))]
+        inputs = [
+            x.reshape(-1, *self.turns, batch, x.size(2)) for x in (self.stack.extended(condition), *noise.chunk(2, 2))
+        ]
         (filtered, draw, *pieces), outputs = self.loop([filtered, draw + float(config.first_draw), *pieces], inputs)
 
         held = iter(pieces)

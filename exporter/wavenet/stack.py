@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from genexport.exporter.graph import Affine, Constants, Plan
+from genexport.exporter.graph import Affine, Constants, Plan, Rows
 from genexport.reference.wavenet.layers import CausalConv1d, ResidualConv1dGLU
 from genexport.reference.wavenet.model import WaveNet
 
@@ -38,9 +39,14 @@ def gated(pre: Pre) -> Tensor:
     return value.tanh() * gate.sigmoid()
 
 
-def with_unit(condition: Tensor) -> Tensor:
-    """Adds the constant channel through which the layers get their biases, at no cost to their products."""
-    return F.pad(condition, (0, 1), value=1.0)
+def halves(plan: Plan) -> int:
+    """Apart, each half of a pre-activation can have its activation fused."""
+    return 2 if plan.fused("fp32") else 1
+
+
+def _bias_is_a_weight(plan: Plan) -> bool:
+    """Whether a constant channel of the condition brings each layer its bias, free. int8 is too coarse for that."""
+    return plan.precision != "int8"
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -53,16 +59,17 @@ class Taps(nn.Module):
     An input that stays within the few columns of an orthonormal `basis` is first reduced to its coordinates there.
     """
 
-    def __init__(self, taps: dict[int, Tensor], condition: Tensor | None, basis: Tensor | None, halves: int) -> None:
+    def __init__(
+        self, taps: dict[int, Tensor], condition: Tensor | None, bias: Tensor | None, basis: Tensor | None, plan: Plan
+    ) -> None:
         super().__init__()
         self.delays = list(taps)
         self.narrow = None if basis is None else Affine(torch.block_diag(*[basis] * len(taps)), exact=True)
         matrices = [tap if basis is None else basis.T @ tap for tap in taps.values()]
-        weight = torch.cat(matrices if condition is None else [condition, *matrices])
-        bias_row = None if condition is None else len(condition) - 1
-        self.halves = nn.ModuleList(
-            Affine(half, exact=basis is not None, bias_row=bias_row) for half in weight.chunk(halves, 1)
-        )
+        weights = torch.cat(matrices if condition is None else [condition, *matrices]).chunk(halves(plan), 1)
+        biases = [None] * len(weights) if bias is None else bias.chunk(len(weights))
+        half = partial(Affine, exact=basis is not None, rows=Rows.FEW if condition is None else Rows.MANY)
+        self.halves = nn.ModuleList(map(half, weights, biases))
 
     def forward(self, taps: list[Tensor], condition: Tensor | None = None, pre: Pre | None = None) -> Pre:
         terms = taps if self.narrow is None else [self.narrow(_joined(taps))]
@@ -83,7 +90,7 @@ class Layer(nn.Module):
         basis: Tensor | None,
         index: int,
         ahead_from: float,
-        halves: int,
+        plan: Plan,
         last: bool,
     ) -> None:
         super().__init__()
@@ -92,12 +99,13 @@ class Layer(nn.Module):
         conditions = [conv for conv in (eager.conv1x1c, eager.conv1x1g) if conv is not None]
         bias = _bias(eager.conv) + sum(offset @ tap for tap in taps.values())
         bias = bias + sum(conv.bias for conv in conditions if conv.bias is not None)
-        condition = torch.cat([*map(_matrix, conditions), bias[None]])
+        folded = _bias_is_a_weight(plan)
+        condition = torch.cat([*map(_matrix, conditions), *([bias[None]] if folded else [])])
         late = {delay: tap / _growth(index) for delay, tap in taps.items()}
         early = {delay: late.pop(delay) for delay in taps if delay >= ahead_from}
-        self.ahead = Taps(early, condition, basis, halves) if early else None
-        self.now = Taps(late, None if early else condition, basis, halves)
-        self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1))
+        self.ahead = Taps(early, condition, None, basis, plan) if early else None
+        self.now = Taps(late, None if early else condition, None if folded else bias, basis, plan)
+        self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1), rows=Rows.BOUNDED)
         self.keep = 1.0 if (index + 1) % RESCALED_EVERY else 0.5 ** (RESCALED_EVERY / 2)
 
     def forward(self, z: Tensor, x: Tensor) -> Tensor:
@@ -113,7 +121,7 @@ class Stack(Constants):
     def __init__(self, eager: WaveNet, plan: Plan, ahead_from: float = math.inf) -> None:
         super().__init__()
         self.config = config = eager.config
-        self.halves = 1 + plan.fuses_activations
+        self.halves, self.extends = halves(plan), _bias_is_a_weight(plan)
         layers = cast(Sequence[ResidualConv1dGLU], eager.conv_layers)
         offsets = [_bias(eager.first_conv)]
         for layer in layers[:-1]:
@@ -123,7 +131,7 @@ class Stack(Constants):
         plane = torch.linalg.qr(torch.stack([_matrix(eager.first_conv)[0], offsets[0]], 1)).Q
         bases = [plane if config.scalar_input else None] + [None] * (len(layers) - 1)
         self.layers = nn.ModuleList(
-            Layer(layer, offsets[i], bases[i], i, ahead_from, self.halves, last=layer is layers[-1])
+            Layer(layer, offsets[i], bases[i], i, ahead_from, plan, last=layer is layers[-1])
             for i, layer in enumerate(layers)
         )
         self.spans = [layer.conv.span for layer in layers]
@@ -131,13 +139,17 @@ class Stack(Constants):
 
         skips = list(zip((layer.conv1x1_skip for layer in layers), config.skip_scales, strict=True))
         skip_bias = torch.stack([_bias(conv) * scale for conv, scale in skips]).sum(0)
-        self.skip = Affine(torch.cat([_matrix(conv) * scale for conv, scale in skips]), skip_bias)
+        self.skip = Affine(torch.cat([_matrix(conv) * scale for conv, scale in skips]), skip_bias, rows=Rows.MANY)
         hidden, logits = eager.last_conv_layers[1], eager.last_conv_layers[3]
         self.hidden = Affine(_matrix(hidden), _bias(hidden))
         self.logits = Affine(_matrix(logits), _bias(logits), exact=True)
 
     def each_layer(self) -> Iterator[Layer]:
         return (cast(Layer, layer) for layer in self.layers)
+
+    def extended(self, condition: Tensor) -> Tensor:
+        """The condition as the layers take it."""
+        return F.pad(condition, (0, 1), value=1.0) if self.extends else condition
 
     def head(self, gates: list[Tensor]) -> Tensor:
         logits: Tensor = self.logits(self.hidden(self.skip(torch.cat(gates, 1)).relu()).relu())

@@ -1,11 +1,16 @@
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 
 import genexport
+from genexport.exporter.graph import Rows
+from genexport.exporter.precision import Int8Product
 from genexport.reference.loading import Source
 from genexport.reference.pixelloss.loader import PixelLossLoader
 from genexport.runtime.bundle import Bundle
+from genexport.validation.audit import onnx_nodes
 from support import CASES, HEAD, VOICE, checkpoint, expected, random_wavenet
 
 SPEECH = "wavenet-speech-mixture"
@@ -27,6 +32,42 @@ def test_no_row_depends_on_its_neighbours(exported, case, format, precision):
     model, mel = genexport.load(exported(case, format, precision), threads=1), expected(case)["generate_mel"][:, :2]
     beside_quiet, beside_loud = (model.generate_batch([mel, mel * gain], seed=0)[0] for gain in (0.1, 3))
     np.testing.assert_array_equal(beside_quiet, beside_loud)
+
+
+@pytest.mark.parametrize("graph", ["generate", "forward"])
+def test_onnx_runtime_makes_every_dequantised_product_an_integer_one(exported, tmp_path, graph):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    path = exported(SPEECH, "onnx", "int8") / f"{graph}.int8.onnx"
+    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    before, after = ({n.op_type for n in onnx_nodes(onnx.load(p).graph)} for p in (path, tmp_path / "optimised.onnx"))
+    assert "DequantizeLinear" in before - after
+    assert "MatMulIntegerToFloat" in after
+
+
+def test_int8_is_right_unfused_as_on_cuda_and_on_rows_of_zeros(exported):
+    low, exact = (exported(SPEECH, "onnx", each) / f"forward.{each}.onnx" for each in ("int8", "fp32"))
+    unfused = onnxruntime.SessionOptions()
+    unfused.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    ports = genexport.load(exact.parent).signatures["forward"].inputs
+    inputs = {port.name: np.zeros(port.sized({"samples": 64, "batch": 2}), np.float32) for port in ports}
+    inputs["state"][0, 0] = 1  # not fresh, so that all its taps read zeros
+    wanted, *results = (
+        onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run(["logits"], inputs)[0]
+        for path, options in ((exact, None), (low, None), (low, unfused))
+    )
+    for logits in results:
+        assert 0 < np.linalg.norm(logits - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("inputs", [1, 7, 336])
+def test_integer_products_cannot_saturate_16_bit_sums(inputs):
+    weight = torch.rand(inputs, 500, generator=torch.Generator().manual_seed(0)) - 0.2
+    product = Int8Product(weight, Rows.MANY)
+    pairs = product.levels.int().reshape(-1, 2, 500).sum(1)
+    assert pairs.abs().max() * 255 < 2**15
+    torch.testing.assert_close(product(torch.eye(inputs)), weight, atol=1.6 / 254, rtol=0)
 
 
 def test_the_export_says_how_the_speed_compares_and_load_prefers_fp32(cli, copied):
