@@ -107,10 +107,6 @@ def reshape(scope: "Scope", x: "Value", *shape: Any) -> str:
     return scope.node("Reshape", x, scope.integers(shape))
 
 
-def repeat(scope: "Scope", x: "Value", *times: Any) -> str:
-    return scope.node("Tile", x, scope.integers(times))
-
-
 def flatten(scope: "Scope", x: "Value", first: int, last: int) -> str:
     """Merges the trailing axes, or all but the last."""
     if last == x.example.dim() - 1:
@@ -156,7 +152,7 @@ def layer_norm(scope: "Scope", x: "Value", shape: Sequence[int], weight: Any, bi
 OPERATORS: dict[str, Callable[..., str | list[str]]] = {
     **{name: partial(_direct, kind) for name, kind in DIRECT.items()},
     **{f.__name__: f for f in (to, addmm, cat, chunk, split, getitem, size, reshape, flatten, permute, pad, clamp)},
-    **{f.__name__: f for f in (type_as, repeat, matmul, hardtanh, cumsum, gather, embedding, layer_norm)},
+    **{f.__name__: f for f in (type_as, matmul, hardtanh, cumsum, gather, embedding, layer_norm)},
     "addmm_": addmm,
     "long": partial(to, dtype=torch.int64),
     "softmax": partial(_along, "Softmax"),

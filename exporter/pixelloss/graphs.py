@@ -28,9 +28,8 @@ class Predict(nn.Module):
         # ONNX would read a negative index from the end; an index past the end fails in every format.
         ids = torch.where(ids < 0, LEVELS, ids)
         red, memories = self.network.first(cond)
-        later = [self.network.next(ids[:, colour : colour + 1].squeeze(1), memories) for colour in (0, 1)]
-        each = [head(features) for head, features in zip(self.network.heads, (red, *later), strict=True)]
-        logits = torch.cat(each, 1).reshape(-1, 3, LEVELS)
+        later = [self.network.next(colour, ids[:, colour - 1 : colour].squeeze(1), memories) for colour in (1, 2)]
+        logits = torch.cat([red, *later], 1).reshape(-1, 3, LEVELS)
         log_probs = logits.log_softmax(-1).gather(2, ids.unsqueeze(2))
         return logits, ids, -log_probs.squeeze(2).mean(1)
 
@@ -75,15 +74,13 @@ class Sample(Constants):
     ) -> tuple[Tensor, Tensor, Tensor]:
         temperature, excess, threshold = (x.unsqueeze(1) for x in (temperature, cfg - 1.0, filter_threshold))
         branches = cond.size(0)
-        temperature = temperature.repeat(branches, 1)
-        features, memories = self.network.first(cond.flatten(0, 1))
+        logits, memories = self.network.first(cond.flatten(0, 1), branches)
         draws: list[Tensor] = []
         chosen = []
         for colour, uniform in enumerate(noise.chunk(3, 1)):
             if colour:
-                features = self.network.next(draws[-1].squeeze(1).repeat(branches), memories)
-            logits = self.network.heads[colour](features * temperature)
-            probabilities = _guide(logits.reshape(branches, -1, LEVELS), excess, threshold).softmax(1)
+                logits = self.network.next(colour, draws[-1].squeeze(1), memories)
+            probabilities = _guide(logits.reshape(branches, -1, LEVELS) * temperature, excess, threshold).softmax(1)
             draws.append(self.pick(probabilities, uniform))
             chosen.append(probabilities.gather(1, draws[-1]))
         ids = torch.cat(draws, 1)

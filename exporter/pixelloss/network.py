@@ -78,8 +78,7 @@ class Block(Constants):
             self.origin = Affine(torch.cat([attend_first, -k, -v], 1))  # what the first token adds to a table's row
         for token, x in enumerate(colours or [], start=1):
             h = F.layer_norm(x, [norm.width], eps=NORM_EPS) + LIFT
-            self.constant(f"queries{token}", h @ q)
-            self.constant(f"table{token}", torch.cat([x, h @ k, h @ v], 1))
+            self.constant(f"table{token}", torch.cat([x, h @ k, h @ v, h @ q], 1))
 
         # Sums over each head's channels, and their spreading back, as products with matrices of 0 and ±1.
         heads = torch.eye(attention.num_heads).repeat_interleave(attention.head_dim, 0)  # (width, heads)
@@ -90,20 +89,20 @@ class Block(Constants):
         self.exponents = nn.ModuleList(Affine(torch.kron(heads, row), exact=True) for row in signs)
         self.inverses = nn.ModuleList(Affine(torch.kron(heads, row).T, ones, exact=True) for row in terms)
 
-    def first(self, x: Tensor) -> tuple[Tensor, Memory]:
+    def first(self, x: Tensor, branches: int) -> tuple[Tensor, Memory]:
         h = self.norm(x)
         if self.tabled:
-            origin = self.origin(h)
-            memory = Memory(origin, origin[:, : self.norm.width])
+            origin, width = self.origin(h), self.norm.width
+            memory = Memory(F.pad(origin, (0, width)).reshape(branches, -1, 4 * width), origin[:, :width])
         else:
             memory = Memory(h, self.attend_first(h))
         return self.mlp(x + memory.attended), memory
 
     def next(self, x: Tensor, memory: Memory) -> Tensor:
-        """`x` is the token, or for a tabled block its level."""
+        """`x` is the token; or, for a tabled block, each pixel's level, which its branches share."""
         if self.tabled:
-            q, row = (F.embedding(x, getattr(self, f"{name}{len(memory.keys) + 1}")) for name in ("queries", "table"))
-            x, k, v = (row + memory.origin).chunk(3, 1)
+            rows = F.embedding(x, getattr(self, f"table{len(memory.keys) + 1}"))
+            x, k, v, q = (rows + memory.origin).flatten(0, 1).chunk(4, 1)
         else:
             h = self.norm(x)
             change = h - memory.origin
@@ -121,7 +120,7 @@ class Block(Constants):
 
 
 class Network(Constants):
-    """Red's features from a condition, then each later colour's from the one before. `heads` map them to logits."""
+    """The logits of red from a condition, then of each later colour from the one before."""
 
     scale: Tensor
     shift: Tensor
@@ -145,16 +144,17 @@ class Network(Constants):
         for name, tensor in tensors.items():
             self.constant(name, tensor)
 
-    def first(self, cond: Tensor) -> tuple[Tensor, list[Memory]]:
+    def first(self, cond: Tensor, branches: int = 1) -> tuple[Tensor, list[Memory]]:
+        """`cond` is (branches * pixels, channels)."""
         x, memories = F.layer_norm(self.project(cond), [self.norm.width], self.scale, self.shift, NORM_EPS), []
         for block in self.blocks:
-            x, memory = cast(Block, block).first(x)
+            x, memory = cast(Block, block).first(x, branches)
             memories.append(memory)
-        return self.norm(x), memories
+        return self.heads[0](self.norm(x)), memories
 
-    def next(self, previous_ids: Tensor, memories: list[Memory]) -> Tensor:
+    def next(self, colour: int, previous_ids: Tensor, memories: list[Memory]) -> Tensor:
         x = previous_ids
         for block, memory in zip(self.blocks, memories, strict=True):
             x = cast(Block, block).next(x, memory)
-        features: Tensor = self.norm(x)
-        return features
+        logits: Tensor = self.heads[colour](self.norm(x))
+        return logits
