@@ -67,7 +67,7 @@ class Sample(Constants):
     def __init__(self, network: Network, eager: PixelLoss) -> None:
         super().__init__()
         self.network, self.pick = network, Pick()
-        self.constant("normalised", eager.normalise(torch.arange(LEVELS, device=eager.pix_mean.device)[:, None]))
+        self.constant("normalised", eager.normalise(torch.arange(LEVELS)[:, None]))
 
     def forward(
         self, cond: Tensor, noise: Tensor, temperature: Tensor, cfg: Tensor, filter_threshold: Tensor

@@ -80,7 +80,7 @@ class Forward(nn.Module):
         fresh, extras, histories = stack.unpack(state, [1] * config.layers)
         if self.tiled_up_to:
             x, condition = (F.pad(y, (0, 0, 0, 0, 0, -samples % (TILE * self.tiled_up_to))) for y in (x, condition))
-        x, condition, gates = stack.first(x.flatten(0, 1)), stack.extended(condition).flatten(0, 1), []
+        x, condition, gates = stack.first(x.flatten(0, 1)), stack.intake(condition).flatten(0, 1), []
         for i, layer in enumerate(stack.each_layer()):
             now, (history,) = x.reshape(-1, batch, config.residual_channels), histories[i]
             tiled = layer.dilation <= self.tiled_up_to and layer.now.narrow is None

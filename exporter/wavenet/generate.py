@@ -50,7 +50,7 @@ class History:
 
     @classmethod
     def of(cls, layer: Layer, lengths: list[int]) -> "History":
-        """In the longest chunk that reaches no early tap, or else in the step."""
+        """It goes to the longest chunk at whose start all the early taps' inputs are known, or else to the step."""
         if layer.ahead is None:
             return cls(layer.span, 1, whole=False)
         steps = next(steps for steps in lengths if steps <= min(layer.ahead.delays))
@@ -194,7 +194,7 @@ class Generate(nn.Module):
             if reach := max(layer.now.delays):
                 pieces += [x.squeeze(0) for x in torch.cat(history)[-reach:].chunk(reach)]
         inputs = [
-            x.reshape(-1, *self.turns, batch, x.size(2)) for x in (self.stack.extended(condition), *noise.chunk(2, 2))
+            x.reshape(-1, *self.turns, batch, x.size(2)) for x in (self.stack.intake(condition), *noise.chunk(2, 2))
         ]
         (filtered, draw, *pieces), outputs = self.loop([filtered, draw + float(config.first_draw), *pieces], inputs)
 

@@ -39,18 +39,48 @@ def gated(pre: Pre) -> Tensor:
     return value.tanh() * gate.sigmoid()
 
 
-def halves(plan: Plan) -> int:
+def _halves(plan: Plan) -> int:
     """Apart, each half of a pre-activation can have its activation fused."""
     return 2 if plan.fused("fp32") else 1
 
 
-def _bias_is_a_weight(plan: Plan) -> bool:
-    """Whether a constant channel of the condition brings each layer its bias, free. int8 is too coarse for that."""
-    return plan.precision != "int8"
-
-
 def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _conditioning(layer: ResidualConv1dGLU) -> list[CausalConv1d]:
+    return [conv for conv in (layer.conv1x1c, layer.conv1x1g) if conv is not None]
+
+
+class Intake(Constants):
+    """Prepares the condition for the layers: a constant channel is added, which brings each its bias for free.
+
+    int8 is too coarse for that. There the condition shares its scales with the taps, so each channel is instead
+    multiplied by what makes its weights as large as theirs.
+    """
+
+    balance: Tensor
+
+    def __init__(self, layers: Sequence[ResidualConv1dGLU], plan: Plan) -> None:
+        super().__init__()
+        self.balances = plan.precision == "int8"
+        if self.balances:
+            weights = torch.cat([self._weights(layer) for layer in layers], 1)
+            taps = torch.stack([layer.conv.kernel() / _growth(i) for i, layer in enumerate(layers)])
+            ratios = (weights.square().mean(1) / taps.square().mean()).sqrt()
+            self.constant("balance", ratios.nan_to_num(1.0).clamp(1e-6, 1e6))
+
+    @staticmethod
+    def _weights(layer: ResidualConv1dGLU) -> Tensor:
+        return torch.cat([_matrix(conv) for conv in _conditioning(layer)])
+
+    def matrix(self, layer: ResidualConv1dGLU, bias: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A layer's weights for the prepared condition, and its bias if they leave it out."""
+        weights = self._weights(layer)
+        return (weights / self.balance[:, None], bias) if self.balances else (torch.cat([weights, bias[None]]), None)
+
+    def forward(self, condition: Tensor) -> Tensor:
+        return condition * self.balance if self.balances else F.pad(condition, (0, 1), value=1.0)
 
 
 class Taps(nn.Module):
@@ -60,15 +90,21 @@ class Taps(nn.Module):
     """
 
     def __init__(
-        self, taps: dict[int, Tensor], condition: Tensor | None, bias: Tensor | None, basis: Tensor | None, plan: Plan
+        self,
+        taps: dict[int, Tensor],
+        condition: Tensor | None,
+        bias: Tensor | None,
+        basis: Tensor | None,
+        plan: Plan,
+        exact: bool,
     ) -> None:
         super().__init__()
         self.delays = list(taps)
         self.narrow = None if basis is None else Affine(torch.block_diag(*[basis] * len(taps)), exact=True)
         matrices = [tap if basis is None else basis.T @ tap for tap in taps.values()]
-        weights = torch.cat(matrices if condition is None else [condition, *matrices]).chunk(halves(plan), 1)
+        weights = torch.cat(matrices if condition is None else [condition, *matrices]).chunk(_halves(plan), 1)
         biases = [None] * len(weights) if bias is None else bias.chunk(len(weights))
-        half = partial(Affine, exact=basis is not None, rows=Rows.FEW if condition is None else Rows.MANY)
+        half = partial(Affine, exact=exact, rows=Rows.FEW if condition is None else Rows.MANY)
         self.halves = nn.ModuleList(map(half, weights, biases))
 
     def forward(self, taps: list[Tensor], condition: Tensor | None = None, pre: Pre | None = None) -> Pre:
@@ -86,6 +122,7 @@ class Layer(nn.Module):
     def __init__(
         self,
         eager: ResidualConv1dGLU,
+        intake: Intake,
         offset: Tensor,
         basis: Tensor | None,
         index: int,
@@ -96,15 +133,15 @@ class Layer(nn.Module):
         super().__init__()
         self.dilation, self.span = eager.conv.dilation, eager.conv.span
         taps = {delay: _matrix(eager.conv, k) for k, delay in enumerate(range(self.span, -1, -self.dilation))}
-        conditions = [conv for conv in (eager.conv1x1c, eager.conv1x1g) if conv is not None]
         bias = _bias(eager.conv) + sum(offset @ tap for tap in taps.values())
-        bias = bias + sum(conv.bias for conv in conditions if conv.bias is not None)
-        folded = _bias_is_a_weight(plan)
-        condition = torch.cat([*map(_matrix, conditions), *([bias[None]] if folded else [])])
+        bias = bias + sum(conv.bias for conv in _conditioning(eager) if conv.bias is not None)
+        condition, own_bias = intake.matrix(eager, bias)
         late = {delay: tap / _growth(index) for delay, tap in taps.items()}
         early = {delay: late.pop(delay) for delay in taps if delay >= ahead_from}
-        self.ahead = Taps(early, condition, None, basis, plan) if early else None
-        self.now = Taps(late, None if early else condition, None if folded else bias, basis, plan)
+        # Most of a lower precision's error would come from rounding the samples themselves, in the first layer.
+        product = partial(Taps, basis=basis, plan=plan, exact=index == 0)
+        self.ahead = product(early, condition, None) if early else None
+        self.now = product(late, None if early else condition, own_bias)
         self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1), rows=Rows.BOUNDED)
         self.keep = 1.0 if (index + 1) % RESCALED_EVERY else 0.5 ** (RESCALED_EVERY / 2)
 
@@ -121,17 +158,17 @@ class Stack(Constants):
     def __init__(self, eager: WaveNet, plan: Plan, ahead_from: float = math.inf) -> None:
         super().__init__()
         self.config = config = eager.config
-        self.halves, self.extends = halves(plan), _bias_is_a_weight(plan)
+        self.halves = _halves(plan)
         layers = cast(Sequence[ResidualConv1dGLU], eager.conv_layers)
         offsets = [_bias(eager.first_conv)]
         for layer in layers[:-1]:
             offsets.append((offsets[-1] + _bias(layer.conv1x1_out)) * HALF)
-        self.first = Affine(_matrix(eager.first_conv), exact=True)
+        self.first, self.intake = Affine(_matrix(eager.first_conv), exact=True), Intake(layers, plan)
         # From a scalar input, the first layer sees only multiples of one vector, and before time 0 of the offset.
         plane = torch.linalg.qr(torch.stack([_matrix(eager.first_conv)[0], offsets[0]], 1)).Q
         bases = [plane if config.scalar_input else None] + [None] * (len(layers) - 1)
         self.layers = nn.ModuleList(
-            Layer(layer, offsets[i], bases[i], i, ahead_from, plan, last=layer is layers[-1])
+            Layer(layer, self.intake, offsets[i], bases[i], i, ahead_from, plan, last=layer is layers[-1])
             for i, layer in enumerate(layers)
         )
         self.spans = [layer.conv.span for layer in layers]
@@ -146,10 +183,6 @@ class Stack(Constants):
 
     def each_layer(self) -> Iterator[Layer]:
         return (cast(Layer, layer) for layer in self.layers)
-
-    def extended(self, condition: Tensor) -> Tensor:
-        """The condition as the layers take it."""
-        return F.pad(condition, (0, 1), value=1.0) if self.extends else condition
 
     def head(self, gates: list[Tensor]) -> Tensor:
         logits: Tensor = self.logits(self.hidden(self.skip(torch.cat(gates, 1)).relu()).relu())

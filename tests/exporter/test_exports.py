@@ -7,6 +7,7 @@ import torch
 
 import genexport
 from genexport.exporter.wavenet import forward, generate
+from genexport.reference import PixelLoss
 from genexport.validation.audit import onnx_nodes
 from support import (
     HEAD,
@@ -59,6 +60,17 @@ def test_random_heads_raise_no_false_alarm(tmp_path, seed):
     bundle = genexport.export("pixelloss", model, ("onnx", "onnx", "torchscript")[seed % 3], tmp_path)
     target, cond = torch.zeros(1, 3, 1, 1), [torch.randn(1, model.config.c_channels)]
     torch.testing.assert_close(genexport.load(bundle)(target, cond), model(target, cond), atol=1e-4, rtol=0)
+
+
+def test_attention_with_scores_beyond_the_range_of_exp(tmp_path):
+    torch.manual_seed(0)
+    head = PixelLoss(8, 16, 2, 2).eval()
+    with torch.no_grad():
+        for block in head.blocks:
+            block.attn.qkv.weight[:32] *= 20  # queries and keys
+    target, cond = head.normalise(torch.randint(256, (200, 3))), [torch.randn(200, 8)]
+    logits = genexport.load(genexport.export("pixelloss", head, out=tmp_path)).predict(target, cond)[0]
+    torch.testing.assert_close(logits, head.predict(target, cond)[0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kernel", [2, 3, 4])

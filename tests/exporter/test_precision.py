@@ -9,6 +9,7 @@ from genexport.exporter.graph import Rows
 from genexport.exporter.precision import Int8Product
 from genexport.reference.loading import Source
 from genexport.reference.pixelloss.loader import PixelLossLoader
+from genexport.reference.wavenet.loader import WaveNetLoader
 from genexport.runtime.bundle import Bundle
 from genexport.validation.audit import onnx_nodes
 from support import CASES, HEAD, VOICE, checkpoint, expected, random_wavenet
@@ -59,6 +60,20 @@ def test_int8_is_right_unfused_as_on_cuda_and_on_rows_of_zeros(exported):
     )
     for logits in results:
         assert 0 < np.linalg.norm(logits - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("gain", [1 / 64, 64])
+def test_int8_does_not_mind_the_scale_of_the_condition(exported, tmp_path, gain):
+    model, case = WaveNetLoader().load(Source(checkpoint(SPEECH))).module, expected(SPEECH)
+    model.make_generation_fast_()
+    with torch.no_grad():  # the same function, with a louder or quieter condition
+        model.upsample_net.conv_in.weight *= gain
+        for layer in model.conv_layers:
+            layer.conv1x1c.weight /= gain
+    bundles = exported(SPEECH, "onnx", "int8"), genexport.export("wavenet", model, out=tmp_path, precision="int8")
+    usual, scaled = (genexport.load(bundle)(case["x"], case["mel"]) - case["logits"] for bundle in bundles)
+    assert "kept_in_fp32" not in Bundle(bundles[1]).manifest.artifacts[0].details
+    assert scaled.std() < 1.2 * usual.std()
 
 
 @pytest.mark.parametrize("inputs", [1, 7, 336])
