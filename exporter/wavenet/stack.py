@@ -55,8 +55,8 @@ def _conditioning(layer: ResidualConv1dGLU) -> list[CausalConv1d]:
 class Intake(Constants):
     """Prepares the condition for the layers: a constant channel is added, which brings each its bias for free.
 
-    int8 is too coarse for that. There the condition shares its scales with the taps, so each channel is instead
-    multiplied by what makes its weights as large as theirs.
+    A compiled step has its biases free anyway, and int8 is too coarse for that channel. In int8 the condition shares
+    its scales with the taps, so each channel is multiplied by what makes its weights as large as theirs.
     """
 
     balance: Tensor
@@ -64,6 +64,7 @@ class Intake(Constants):
     def __init__(self, layers: Sequence[ResidualConv1dGLU], plan: Plan) -> None:
         super().__init__()
         self.balances = plan.precision == "int8"
+        self.extends = not (self.balances or plan.host_loop)
         if self.balances:
             weights = torch.cat([self._weights(layer) for layer in layers], 1)
             taps = torch.stack([layer.conv.kernel() / _growth(i) for i, layer in enumerate(layers)])
@@ -77,10 +78,14 @@ class Intake(Constants):
     def matrix(self, layer: ResidualConv1dGLU, bias: Tensor) -> tuple[Tensor, Tensor | None]:
         """A layer's weights for the prepared condition, and its bias if they leave it out."""
         weights = self._weights(layer)
-        return (weights / self.balance[:, None], bias) if self.balances else (torch.cat([weights, bias[None]]), None)
+        if self.extends:
+            return torch.cat([weights, bias[None]]), None
+        return weights / self.balance[:, None] if self.balances else weights, bias
 
     def forward(self, condition: Tensor) -> Tensor:
-        return condition * self.balance if self.balances else F.pad(condition, (0, 1), value=1.0)
+        if self.extends:
+            return F.pad(condition, (0, 1), value=1.0)
+        return condition * self.balance if self.balances else condition
 
 
 class Taps(nn.Module):
