@@ -17,7 +17,7 @@ ZERO_POINT = MOST_LEVEL + 1
 
 
 class BlockProduct(nn.Module):
-    """ONNX Runtime's MatMulNBits. It scales each block of each row itself, but has only fp32's speed on many rows."""
+    """ONNX Runtime's MatMulNBits. It scales each block of each row itself, but gains little on many rows."""
 
     def __init__(self, product: Int8Product) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class BlockProduct(nn.Module):
 
 
 class IntegerProduct(nn.Module):
-    """A MatMul of dequantised operands, which CUDA can run as is. For a CPU, ONNX Runtime makes it an integer one."""
+    """A MatMul of dequantised operands, in standard operators. For a CPU, ONNX Runtime makes it an integer one."""
 
     def __init__(self, product: Int8Product) -> None:
         super().__init__()

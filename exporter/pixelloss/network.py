@@ -10,7 +10,7 @@ from genexport.exporter.graph import Affine, Constants
 from genexport.reference.pixelloss.layers import CausalBlock
 from genexport.reference.pixelloss.model import NORM_EPS, PixelLoss
 
-LIFT = 0.25
+LIFT = 0.25  # small beside a normalised value, so that it adds little rounding
 SPARE_UNITS = 8  # one is used; the others keep rows aligned, as a GPU wants them in fp16
 MOST_EXPONENT = 60.0  # beyond it a weight is nothing in fp32, and its inverse is still finite
 
