@@ -5,12 +5,14 @@ import pytest
 import torch
 
 import genexport
-from genexport.exporter.graph import Rows
-from genexport.exporter.precision import Int8Product
+from genexport.exporter.formats.onnx import onnx_bytes
+from genexport.exporter.graph import Affine, Graph, Rows
+from genexport.exporter.precision import Int8Product, reduced
 from genexport.reference.loading import Source
 from genexport.reference.pixelloss.loader import PixelLossLoader
 from genexport.reference.wavenet.loader import WaveNetLoader
 from genexport.runtime.bundle import Bundle
+from genexport.runtime.signature import BATCH, Port, Range, Signature
 from genexport.validation.audit import onnx_nodes
 from support import CASES, HEAD, VOICE, checkpoint, expected, random_wavenet
 
@@ -47,19 +49,35 @@ def test_onnx_runtime_makes_every_dequantised_product_an_integer_one(exported, t
     assert "MatMulIntegerToFloat" in after
 
 
-def test_int8_is_right_unfused_as_on_cuda_and_on_rows_of_zeros(exported):
+def test_int8_is_right_whether_or_not_its_products_are_fused(exported):
     low, exact = (exported(SPEECH, "onnx", each) / f"forward.{each}.onnx" for each in ("int8", "fp32"))
     unfused = onnxruntime.SessionOptions()
     unfused.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     ports = genexport.load(exact.parent).signatures["forward"].inputs
     inputs = {port.name: np.zeros(port.sized({"samples": 64, "batch": 2}), np.float32) for port in ports}
-    inputs["state"][0, 0] = 1  # not fresh, so that all its taps read zeros
+    inputs["state"][0, 0] = 1  # one row has started, and one is fresh
     wanted, *results = (
         onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run(["logits"], inputs)[0]
         for path, options in ((exact, None), (low, None), (low, unfused))
     )
     for logits in results:
         assert 0 < np.linalg.norm(logits - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+def test_a_row_of_zeros_has_no_scale_and_still_gives_zeros():
+    class Product(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.affine = Affine(torch.ones(8, 4), rows=Rows.MANY)
+
+        def forward(self, x):
+            return (self.affine(x),)
+
+    signature = Signature((Port("x", (BATCH, 8)),), (Port("y", (BATCH, 4)),), {BATCH: Range(1, 2, 2)})
+    content = onnx_bytes(reduced(Graph("product", Product(), signature), "int8"))
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    (y,) = session.run(None, {"x": np.array([[0] * 8, [1] * 8], np.float32)})
+    np.testing.assert_allclose(y, [[0] * 4, [8] * 4], rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("gain", [1 / 64, 64])
