@@ -23,7 +23,7 @@ import torch
 import genexport
 from genexport import reference
 from genexport.exporter.precision import Reduction
-from genexport.validation.benchmark import race
+from genexport.validation.timing import race
 
 WAVENETS = {
     "24×128": {"layers": 24, "stacks": 4, "out_channels": 30},
@@ -156,7 +156,7 @@ def int8():
 def centred():
     """Random weights pass without centring, which a trained mixture voice needs. So it is forced here."""
     for name in ("24×128", "24×512"):
-        with mock.patch("genexport.exporting.reductions", return_value=[Reduction("int8", centred=True)]):
+        with mock.patch("genexport.workflows.export.reductions", return_value=[Reduction("int8", centred=True)]):
             careful = genexport.load(bundle.__wrapped__(name, "onnx", "int8"))
         variants = {"centred": careful, "plain": genexport.load(bundle(name, "onnx", "int8"))}
         assert "centred" not in variants["plain"].artifact.details

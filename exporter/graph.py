@@ -9,8 +9,8 @@ from enum import Enum, auto
 import torch
 from torch import Tensor, nn
 
-from genexport.constants import DEFAULT_MAX_BATCH
-from genexport.runtime.signature import Signature
+from genexport.registry import DEFAULT_MAX_BATCH
+from genexport.runtime.bundle.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from genexport.reference.checkpoints.saving import save as save
     from genexport.reference.pixelloss.layers import CausalAttention as CausalAttention
     from genexport.reference.pixelloss.layers import CausalBlock as CausalBlock
     from genexport.reference.pixelloss.layers import MlmLayer as MlmLayer
     from genexport.reference.pixelloss.layers import scaled_dot_product_attention as scaled_dot_product_attention
     from genexport.reference.pixelloss.model import PixelLoss as PixelLoss
-    from genexport.reference.saving import save as save
     from genexport.reference.wavenet.config import WaveNetConfig as WaveNetConfig
     from genexport.reference.wavenet.config import receptive_field_size as receptive_field_size
     from genexport.reference.wavenet.layers import Conv1d1x1 as Conv1d1x1
@@ -25,7 +25,7 @@ _HOMES = {
     "ConvInUpsampleNetwork": "wavenet.upsample",
     "PixelLoss": "pixelloss.model",
     "WaveNet": "wavenet.model",
-    "save": "saving",
+    "save": "checkpoints.saving",
 }
 __all__ = list(_HOMES)
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from genexport.errors import InputError, UnavailableError
-from genexport.exporter.formats.base import Writer, WriterOptions, quiet_torch
+from genexport.exporter.formats.writer import Writer, WriterOptions, quiet_torch
 from genexport.exporter.graph import Affine, Graph, Plan, replaced
-from genexport.runtime.bundle import GraphFile
+from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.sessions.aoti import this_machine
 
 

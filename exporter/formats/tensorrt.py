@@ -8,13 +8,13 @@ from typing import Any
 
 from genexport.atomic import replacing
 from genexport.errors import GenexportError, InputError, UnavailableError
-from genexport.exporter.formats.base import Writer, WriterOptions
-from genexport.exporter.formats.onnx import onnx_bytes
+from genexport.exporter.formats.onnx.writer import onnx_bytes
+from genexport.exporter.formats.writer import Writer, WriterOptions
 from genexport.exporter.graph import Graph, Plan
-from genexport.runtime.bundle import GraphFile
-from genexport.runtime.sessions.base import has_gpu
+from genexport.runtime.bundle.manifest import GraphFile
+from genexport.runtime.bundle.signature import Range, Signature
+from genexport.runtime.sessions.session import has_gpu
 from genexport.runtime.sessions.tensorrt_library import LIBRARIES, Library
-from genexport.runtime.signature import Range, Signature
 
 
 def choose_library(name: str | None) -> Library:

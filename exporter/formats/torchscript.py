@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from genexport.exporter.formats.base import Writer, quiet_torch
+from genexport.exporter.formats.writer import Writer, quiet_torch
 from genexport.exporter.graph import Graph, Loop, Plan, replaced
-from genexport.runtime.bundle import GraphFile
+from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.sessions.torch import without_tf32
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from genexport.exporter.graph import Affine, Constants, Graph, Plan
 from genexport.exporter.pixelloss.network import Network
 from genexport.reference.pixelloss.model import LEVELS, PixelLoss
-from genexport.runtime.pixelloss import signatures
+from genexport.runtime.pixelloss.signatures import signatures
 
 PIXELS_PER_BATCH_ROW = 64  # --max-batch counts utterances; a pixel is far smaller
 GROUP = 16

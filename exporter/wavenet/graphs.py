@@ -8,7 +8,7 @@ from genexport.exporter.wavenet.forward import Forward
 from genexport.exporter.wavenet.generate import Generate
 from genexport.exporter.wavenet.rest import note_rest, resting_condition
 from genexport.reference.wavenet.model import WaveNet
-from genexport.runtime.wavenet.ports import signatures
+from genexport.runtime.wavenet.signatures import signatures
 
 
 def graphs(model: WaveNet, plan: Plan) -> list[Graph]:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from genexport.exporter.graph import Affine, Constants, Plan, Rows
 from genexport.reference.wavenet.layers import CausalConv1d, ResidualConv1dGLU
 from genexport.reference.wavenet.model import WaveNet
-from genexport.runtime.wavenet.ports import STATE_EXTRAS
+from genexport.runtime.wavenet.signatures import STATE_EXTRAS
 
 HALF = math.sqrt(0.5)
 RESCALED_EVERY = 4

@@ -7,20 +7,19 @@ import torch
 from torch import nn
 
 from genexport.errors import InputError
-from genexport.reference.checkpoint import Checkpoint
-from genexport.reference.live import on_cpu_in_float32
-from genexport.reference.loading import (
+from genexport.reference.checkpoints.configured_loader import (
     ConfiguredLoader,
     Given,
-    Weights,
-    fill,
     prefixes,
     require_agreement,
     require_sizes,
     undecided,
 )
-from genexport.reference.settings import Parser, positive, real
-from genexport.reference.weight_sets import Choice, unwrapped
+from genexport.reference.checkpoints.live_module import on_cpu_in_float32
+from genexport.reference.checkpoints.loader import fill
+from genexport.reference.checkpoints.reading import Checkpoint
+from genexport.reference.checkpoints.settings import Parser, positive, real
+from genexport.reference.checkpoints.weight_sets import Choice, Weights, unwrapped
 from genexport.text import listed
 
 MAX_DEPTH = 64

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from genexport.constants import PIXEL_LEVELS, PIXEL_MEAN, PIXEL_STD
 from genexport.errors import InputError
 from genexport.reference.pixelloss.layers import CausalBlock, MlmLayer
 from genexport.reference.sampling import pick
+from genexport.runtime.pixelloss.pixels import PIXEL_LEVELS, PIXEL_MEAN, PIXEL_STD
 
 LEVELS = PIXEL_LEVELS
 NORM_EPS = 1e-6

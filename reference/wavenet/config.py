@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from genexport.constants import MAX_DILATION, MAX_HOP, MAX_KERNEL, MAX_LAYERS, WAVENET_FAMILIES
 from genexport.errors import InputError
+from genexport.runtime.wavenet.limits import MAX_DILATION, MAX_HOP, MAX_KERNEL, MAX_LAYERS, WAVENET_FAMILIES
 
 DEEMPHASIS = 0.85
 

@@ -8,25 +8,34 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from genexport.constants import WAVENET_FAMILIES
 from genexport.errors import InputError
-from genexport.reference.checkpoint import Checkpoint
-from genexport.reference.loading import (
+from genexport.reference.checkpoints.configured_loader import (
     ConfiguredLoader,
     Given,
-    Weights,
-    fill,
     prefixes,
     require_agreement,
     require_sizes,
     undecided,
 )
-from genexport.reference.settings import Parser, boolean, choice, integer, integers, optional, positive, real
+from genexport.reference.checkpoints.loader import fill
+from genexport.reference.checkpoints.reading import Checkpoint
+from genexport.reference.checkpoints.settings import (
+    Parser,
+    boolean,
+    choice,
+    integer,
+    integers,
+    optional,
+    positive,
+    real,
+)
+from genexport.reference.checkpoints.weight_sets import Weights
 from genexport.reference.wavenet.config import AMPHION_KEYS, WaveNetConfig
 from genexport.reference.wavenet.layers import PARAMETRIZED_SPELLING, WeightNormed
 from genexport.reference.wavenet.model import WaveNet
 from genexport.reference.wavenet.presets import PRESETS, R9Y9_DEFAULTS
 from genexport.reference.wavenet.sizes import measure
+from genexport.runtime.wavenet.limits import WAVENET_FAMILIES
 from genexport.text import listed
 
 # What the weights cannot say, and how to write each value.

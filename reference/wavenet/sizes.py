@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from genexport.errors import InputError
-from genexport.reference.loading import Weights
+from genexport.reference.checkpoints.weight_sets import Weights
 
 
 def measure(weights: Weights, name: str) -> dict[str, Any]:

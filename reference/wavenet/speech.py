@@ -34,7 +34,7 @@ def in_family_scale(config: WaveNetConfig, standardised: np.ndarray) -> np.ndarr
 def speech_mel(config: WaveNetConfig, stretch: str, frames: int) -> np.ndarray:
     """(bands, frames). The stretch is played faster or slower to fill them."""
     first, end, lowered_by = STRETCHES[stretch]
-    with files("genexport").joinpath("voice", "hello-feats.npy").open("rb") as file:
+    with files(__package__).joinpath("voice", "hello-feats.npy").open("rb") as file:
         sentence = np.load(file).T
     bands = np.linspace(0, len(sentence) - 1, config.cin_channels).round().astype(int)
     times = np.linspace(first, end - 1, frames).round().astype(int)

@@ -8,10 +8,10 @@ from genexport.errors import GenexportError, GenexportWarning, InputError, Unava
 from genexport.version import __version__
 
 if TYPE_CHECKING:
-    from genexport.exporting import export
-    from genexport.loading import load
-    from genexport.reference.recipe import Recipe
-    from genexport.validating import validate
+    from genexport.reference.recipe.definition import Recipe
+    from genexport.runtime.load import load
+    from genexport.workflows.export import export
+    from genexport.workflows.validate import validate
 
 __all__ = [
     "GenexportError",
@@ -32,7 +32,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Each is imported on first use: a server that only loads needs no torch.
-_HOMES = {"Recipe": "reference.recipe", "export": "exporting", "load": "loading", "validate": "validating"}
+_HOMES = {
+    "Recipe": "reference.recipe.definition",
+    "export": "workflows.export",
+    "load": "runtime.load",
+    "validate": "workflows.validate",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -32,6 +32,8 @@ class Format:
     audit: str | None  # file content -> what should not be in it; None where files are opaque
 
 
+DEFAULT_MAX_BATCH = 64
+MAX_BATCH = 4096
 RECIPE = "recipe"
 RECIPE_GROUP = "genexport.recipes"
 
@@ -40,40 +42,43 @@ MODELS = {
         "reference.wavenet.loader:WaveNetLoader",
         "exporter.wavenet.graphs:graphs",
         "runtime.wavenet.driver:WaveNetDriver",
-        "validation.wavenet:WaveNetSuite",
-        "runtime.serving:WaveNetService",
-        "files.wavenet",
+        "validation.wavenet.suite:WaveNetSuite",
+        "runtime.wavenet.service:WaveNetService",
+        "runtime.wavenet.files",
     ),
     "pixelloss": Model(
         "reference.pixelloss.loader:PixelLossLoader",
         "exporter.pixelloss.graphs:graphs",
-        "runtime.pixelloss:PixelLossDriver",
-        "validation.pixelloss:PixelLossSuite",
-        "runtime.serving:PixelLossService",
-        "files.pixelloss",
+        "runtime.pixelloss.driver:PixelLossDriver",
+        "validation.pixelloss.suite:PixelLossSuite",
+        "runtime.pixelloss.service:PixelLossService",
+        "runtime.pixelloss.files",
     ),
     "timm": Model(
-        "reference.timm:TimmLoader",
-        "exporter.recipe:graphs",
-        "runtime.recipe:TimmDriver",
-        "validation.recipe:TimmSuite",
-        "runtime.serving:RecipeService",
-        "files.images",
+        "reference.timm.loader:TimmLoader",
+        "exporter.recipe.graphs:graphs",
+        "runtime.timm.driver:TimmDriver",
+        "validation.timm.suite:TimmSuite",
+        "runtime.recipe.service:RecipeService",
+        "runtime.timm.files",
     ),
     RECIPE: Model(
-        "reference.recipe:RecipeLoader",
-        "exporter.recipe:graphs",
-        "runtime.recipe:RecipeDriver",
-        "validation.recipe:RecipeSuite",
-        "runtime.serving:RecipeService",
-        "files.recipe",
+        "reference.recipe.loader:RecipeLoader",
+        "exporter.recipe.graphs:graphs",
+        "runtime.recipe.driver:RecipeDriver",
+        "validation.recipe.suite:RecipeSuite",
+        "runtime.recipe.service:RecipeService",
+        "runtime.recipe.files",
     ),
 }
 
 # In the order in which `load` prefers them.
 FORMATS = {
     "onnx": Format(
-        "ONNX", "exporter.formats.onnx:OnnxWriter", "runtime.sessions.onnx:OnnxSession", "validation.audit:audit_onnx"
+        "ONNX",
+        "exporter.formats.onnx.writer:OnnxWriter",
+        "runtime.sessions.onnx:OnnxSession",
+        "validation.checks.purity:audit_onnx",
     ),
     "tensorrt": Format(
         "TensorRT", "exporter.formats.tensorrt:TensorRTWriter", "runtime.sessions.tensorrt:TensorRTSession", None
@@ -82,7 +87,7 @@ FORMATS = {
         "TorchScript",
         "exporter.formats.torchscript:TorchScriptWriter",
         "runtime.sessions.torch:TorchScriptSession",
-        "validation.audit:audit_torchscript",
+        "validation.checks.purity:audit_torchscript",
     ),
     "aoti": Format("AOTInductor", "exporter.formats.aoti:AotiWriter", "runtime.sessions.aoti:AotiSession", None),
 }

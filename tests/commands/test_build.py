@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import genexport
-from genexport import building
+from genexport.workflows import build as building
 from support import CASES, HEAD, run
 
 TABLE = '[[bundle]]\nname = "{0}"\nmodel = "pixelloss"\ncheckpoint = "{0}/checkpoint.pth"\nformats = ["onnx"]\n'

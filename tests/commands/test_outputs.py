@@ -14,7 +14,7 @@ from PIL import Image
 
 import genexport
 from genexport.atomic import replacing
-from genexport.files.images import read_image
+from genexport.runtime.timm.files import read_image
 from support import CASES, COMMAND, HEAD, HELLO, VOICE, checkpoint, expected, snapshot
 
 MEL = expected(VOICE)["generate_mel"]
@@ -122,7 +122,7 @@ def test_what_a_killed_run_left_is_cleared_and_a_live_runs_is_not(cli, files):
 def test_a_failed_export_says_what_it_leaves_behind(cli, monkeypatch):
     Path("temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(Path("temporary").resolve()))
-    monkeypatch.setattr("genexport.validation.tolerances.ROUNDING_FACTOR", 0)
+    monkeypatch.setattr("genexport.validation.checks.tolerances.ROUNDING_FACTOR", 0)
     error = cli("onnx", "pixelloss", checkpoint(HEAD), status=1).err
     (kept,) = Path(tempfile.tempdir).glob("*genexport*")
     assert f"kept in {kept} (" in error and " MB)" in error

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import genexport
-from genexport import publishing
 from genexport.exporter.pixelloss import graphs
-from genexport.runtime.bundle import Bundle
+from genexport.runtime.bundle.folder import Bundle
+from genexport.workflows import publish as publishing
 from support import COMMAND, HEAD, checkpoint, snapshot
 
 OTHER = "pixelloss-bare"

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import genexport
-from genexport.runtime.bundle import Bundle
-from genexport.validating import open_eager
+from genexport.runtime.bundle.folder import Bundle
+from genexport.workflows.validate import open_eager
 from support import ROOT, put_hashes_right, run
 
 SAMPLER = "recurrent_sampler:recipe"
@@ -172,7 +172,7 @@ def test_a_classifier_in_int8_is_judged_on_photographs(tmp_path):
 
 
 def test_a_classifier_that_only_just_passes_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("genexport.validation.recipe.PHOTO_HEADROOM", 1e12)
+    monkeypatch.setattr("genexport.validation.timm.suite.PHOTO_HEADROOM", 1e12)
     with pytest.raises(genexport.ValidationError, match="only just pass"):
         genexport.export("timm", timm.create_model("test_resnet"), "torchscript", tmp_path / "b", precision="int8")
     assert not (tmp_path / "b").exists()

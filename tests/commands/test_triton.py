@@ -10,7 +10,7 @@ import timm
 import torch
 
 import genexport
-from genexport.runtime.serving import WaveNetService
+from genexport.runtime.wavenet.service import WaveNetService
 from support import COMMAND, HEAD, SPEAKERS, VOICE, expected, run
 from triton_server import serving, tensors
 

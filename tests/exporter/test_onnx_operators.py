@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from genexport.exporter.formats import onnx_lowering
-from genexport.exporter.formats.onnx_operators import OPERATORS, UnsupportedCallError
+from genexport.exporter.formats.onnx import lowering
+from genexport.exporter.formats.onnx.operators import OPERATORS, UnsupportedCallError
 from genexport.exporter.graph import Graph
-from genexport.runtime.signature import BATCH, Port, Range, Signature
+from genexport.runtime.bundle.signature import BATCH, Port, Range, Signature
 
 RANDOM = torch.Generator().manual_seed(0)
 MATRIX, TABLE, ROW = (torch.randn(shape, generator=RANDOM) for shape in ((6, 3), (4, 5), (6,)))
@@ -135,7 +135,7 @@ class Call(torch.nn.Module):
 def lowered(function, like=None):
     like = torch.zeros(()) if like is None else like
     output = Port("y", tuple(f"axis{i}" for i in range(like.dim())), str(like.dtype).removeprefix("torch."))
-    return onnx_lowering.lower(Graph("call", Call(function), Signature(INPUTS, (output,), {BATCH: Range(1, 2, 8)})))
+    return lowering.lower(Graph("call", Call(function), Signature(INPUTS, (output,), {BATCH: Range(1, 2, 8)})))
 
 
 def inputs(batch):
@@ -153,13 +153,13 @@ def test_a_call_gives_what_pytorch_gives(name):
 
 
 def test_those_calls_cover_the_table(monkeypatch):
-    used, record = set(), onnx_lowering.Scope.call
+    used, record = set(), lowering.Scope.call
 
     def noting(scope, name, *arguments, **keywords):
         used.add(name)
         return record(scope, name, *arguments, **keywords)
 
-    monkeypatch.setattr(onnx_lowering.Scope, "call", noting)
+    monkeypatch.setattr(lowering.Scope, "call", noting)
     for function in CALLS.values():
         lowered(function)
     assert used == OPERATORS.keys()

@@ -7,17 +7,17 @@ import pytest
 import torch
 
 import genexport
-from genexport import exporting
-from genexport.exporter.formats.onnx import onnx_bytes
+from genexport.exporter.formats.onnx.writer import onnx_bytes
 from genexport.exporter.graph import Affine, Graph, Plan, Rows
 from genexport.exporter.precision import Int8Product, Reduction, lowered, reduced
 from genexport.exporter.wavenet.graphs import graphs
-from genexport.reference.loading import Source
+from genexport.reference.checkpoints.loader import Source
 from genexport.reference.pixelloss.loader import PixelLossLoader
 from genexport.reference.wavenet.loader import WaveNetLoader
-from genexport.runtime.bundle import Bundle
-from genexport.runtime.signature import BATCH, Port, Range, Signature
-from genexport.validation.audit import onnx_nodes
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.bundle.signature import BATCH, Port, Range, Signature
+from genexport.validation.checks.purity import onnx_nodes
+from genexport.workflows import export as exporting
 from support import (
     ANOTHER_VOICE,
     CASES,

@@ -8,9 +8,9 @@ import pytest
 import genexport
 from genexport import reference
 from genexport.exporter.wavenet.graphs import graphs
-from genexport.exporting import Target
-from genexport.runtime.bundle import Bundle
-from genexport.runtime.sessions.base import has_gpu
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.sessions.session import has_gpu
+from genexport.workflows.export import Target
 from support import HEAD, SPEAKERS, VOICE, checkpoint
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")

@@ -9,9 +9,9 @@ import torch
 import genexport
 from genexport.exporter.formats.tensorrt import choose_library
 from genexport.exporter.graph import Plan
-from genexport.reference.loading import Source
+from genexport.reference.checkpoints.loader import Source
 from genexport.registry import FORMATS, MODELS, resolve
-from genexport.runtime.bundle import Bundle
+from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.sessions.cuda import Cuda
 from genexport.runtime.sessions.tensorrt import EngineRunner
 from support import HEAD, HEADS, SPEAKERS, VOICE, WAVENETS, Unbatched, assert_conforms, checkpoint, expected, model_of
@@ -40,7 +40,7 @@ def format(request):
 
 @pytest.mark.parametrize("case", WAVENETS + HEADS)
 def test_eager_on_cuda_agrees_with_upstream(case):
-    from genexport.validation.harness import exact_arithmetic
+    from genexport.validation.checks.harness import exact_arithmetic
 
     eager = eager_of(case).cuda()
     with exact_arithmetic():

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from genexport import InputError, reference
-from genexport.reference.loading import Source
+from genexport.reference.checkpoints.loader import Source
 from genexport.reference.pixelloss.loader import PixelLossLoader
 from genexport.reference.wavenet.loader import WaveNetLoader
 from support import CASES, HEAD, SPEAKERS, VOICE, checkpoint, random_head, random_wavenet, run

@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from genexport import InputError, reference
-from genexport.reference.loading import Source
+from genexport.reference.checkpoints.loader import Source
 from genexport.reference.wavenet.loader import WaveNetLoader
 from support import CASES, SPEAKERS, VOICE, checkpoint
 

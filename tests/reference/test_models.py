@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from genexport import InputError, reference
-from genexport.reference.loading import Source
+from genexport.reference.checkpoints.loader import Source
 from genexport.registry import MODELS, resolve
 from support import (
     CASES,

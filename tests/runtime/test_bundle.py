@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import genexport
-from genexport import publishing
+from genexport.workflows import publish as publishing
 from support import CASES, HEAD, VOICE, assert_conforms, edit_manifest, snapshot
 
 

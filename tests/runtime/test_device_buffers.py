@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import genexport
-from genexport.runtime.bundle import Bundle
+from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.sessions import tensorrt
 from genexport.runtime.sessions.cuda import Cuda
 from genexport.runtime.sessions.onnx import OnnxSession

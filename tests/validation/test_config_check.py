@@ -6,14 +6,14 @@ import soundfile
 import torch
 
 import genexport
-from genexport.files.common import RunOptions
-from genexport.files.wavenet import read_samples
-from genexport.reference.loading import Source
+from genexport.reference.checkpoints.loader import Source
 from genexport.reference.wavenet.loader import WaveNetLoader
-from genexport.validation.config_search import Search
-from genexport.validation.fit import check_config
-from genexport.validation.scoring import Sample
-from genexport.validation.wavenet_scoring import WaveNetScorer
+from genexport.runtime.files.inputs import RunOptions
+from genexport.runtime.wavenet.files import read_samples
+from genexport.validation.checks.config_fit import check_config
+from genexport.validation.checks.config_search import Search
+from genexport.validation.checks.scoring import Sample
+from genexport.validation.wavenet.scorer import WaveNetScorer
 from support import ANOTHER_VOICE, CASES, HEAD, HELLO, SPEAKERS, TRAINED_VOICES, checkpoint, expected, mel_of, read_wav
 
 MIXTURE, MULAW = TRAINED_VOICES

@@ -14,11 +14,11 @@ from onnx import helper, numpy_helper
 
 import genexport
 from genexport.exporter.precision import Reduction, reduced
-from genexport.exporting import Target
 from genexport.registry import MODELS, resolve
-from genexport.runtime.bundle import Bundle
-from genexport.validating import Validation, open_eager
-from genexport.validation.audit import onnx_nodes
+from genexport.runtime.bundle.folder import Bundle
+from genexport.validation.checks.purity import onnx_nodes
+from genexport.workflows.export import Target
+from genexport.workflows.validate import Validation, open_eager
 from support import HEAD, SPEAKERS, VOICE, put_hashes_right
 
 CLASSES, DEEP_HEAD = "wavenet-r9y9-0.1-mulaw", "pixelloss-bare"

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import genexport
-from genexport.validation.suite import compare
-from genexport.validation.tolerances import MAX_SHARE, channel_tolerances, graded_tolerances
+from genexport.validation.checks.comparison import compare
+from genexport.validation.checks.tolerances import MAX_SHARE, channel_tolerances, graded_tolerances
 
 MODULES = """
     import torch

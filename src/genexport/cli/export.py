@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Exit, Option
 
 from genexport.cli.output import activity, say, show_report
-from genexport.constants import DEFAULT_MAX_BATCH
 from genexport.errors import InputError
+from genexport.registry import DEFAULT_MAX_BATCH
 
 if TYPE_CHECKING:
-    from genexport.reference.loading import Source
+    from genexport.reference.checkpoints.loader import Source
 
 Config = Annotated[Path | None, Option(help="A JSON, JSON5 or YAML config. [default: in or beside the checkpoint]")]
 Preset = Annotated[str | None, Option(help="The config of a published model.")]
@@ -27,7 +27,7 @@ def _source(
     head: str | None,
     key: str | None,
 ) -> "Source":
-    from genexport.reference.loading import Source
+    from genexport.reference.checkpoints.loader import Source
 
     if malformed := [setting for setting in settings or () if "=" not in setting]:
         raise InputError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
@@ -57,7 +57,7 @@ def export(
     ] = DEFAULT_MAX_BATCH,
     device: Annotated[str | None, Option(help="For aoti: cpu or cuda, to compile for. [default: cpu]")] = None,
 ) -> None:
-    from genexport.exporting import Target, export_one
+    from genexport.workflows.export import Target, export_one
 
     target = Target(str(context.info_name), precision, library, max_batch, device)
     for option, value, format in (("--library", library, "tensorrt"), ("--device", device, "aoti")):
@@ -78,7 +78,7 @@ def inspect(
     key: Key = None,
 ) -> None:
     """Show what a checkpoint or a bundle holds."""
-    from genexport import inspection
+    from genexport.workflows import inspect as inspection
 
     if inspection.is_bundle(path):
         lines, whole = inspection.of_bundle(path)

@@ -12,8 +12,8 @@ from genexport.text import Tell, printable
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
-    from genexport.files.common import Progress
-    from genexport.validation.report import Report
+    from genexport.runtime.files.inputs import Progress
+    from genexport.validation.reports.report import Report
 
 SECONDS_BETWEEN_LINES = 5
 
@@ -39,7 +39,7 @@ def show(table: "RenderableType") -> None:
 
 
 def show_report(report: "Report") -> None:
-    from genexport.validation.render import terminal
+    from genexport.validation.reports.render import terminal
 
     show(terminal(report))
     for check in report.failures:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from genexport.cli.output import activity, progress_bar, say, show_report
 
 if TYPE_CHECKING:
-    from genexport.files.common import RunOptions
+    from genexport.runtime.files.inputs import RunOptions
 
 Format = Annotated[str | None, Option(help="onnx, tensorrt, torchscript or aoti.")]
 Precision = Annotated[str | None, Option(help="fp32, fp16 or int8.")]
@@ -47,8 +47,8 @@ def run(
     force: Force = False,
 ) -> None:
     """Turn mels into WAV files, conditions into pixels, or images into classes."""
-    from genexport.files.common import RunOptions
-    from genexport.loading import load
+    from genexport.runtime.files.inputs import RunOptions
+    from genexport.runtime.load import load
 
     options = RunOptions(
         seed,
@@ -72,15 +72,15 @@ def demo(
     force: Force = False,
 ) -> None:
     """Export, validate and run the built-in voice."""
-    from genexport.exporting import Export, Target
-    from genexport.file_kinds import WAV
-    from genexport.files.common import RunOptions
-    from genexport.loading import load
-    from genexport.outputs import Output, prepare_outputs
-    from genexport.reference.loading import Source
+    from genexport.reference.checkpoints.loader import Source
+    from genexport.runtime.files.inputs import RunOptions
+    from genexport.runtime.files.kinds import WAV
+    from genexport.runtime.files.outputs import Output, prepare_outputs
+    from genexport.runtime.load import load
+    from genexport.workflows.export import Export, Target
 
     prepare_outputs([Output(out / "demo.wav", WAV, derived=True)], force=force)
-    voice = Path(__file__).parents[1] / "voice"
+    voice = Path(__file__).parents[1] / "reference" / "wavenet" / "voice"
     with activity() as progress:
         job = Export("wavenet", Source(voice / "checkpoint.pth"), progress=progress)
         report = job.add(Target(), out / "voice", force=False, forget_failures=False)

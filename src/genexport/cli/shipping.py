@@ -24,11 +24,11 @@ def build(
     force: Annotated[bool, Option("--force", help="Build everything again, even what is up to date.")] = False,
 ) -> None:
     """Export and validate every bundle in genexport.toml that is not up to date."""
-    from genexport import building
-    from genexport.file_kinds import CHECKSUMS, JUNIT_REPORT
-    from genexport.outputs import Output, prepare_outputs
-    from genexport.project import read_project
-    from genexport.validation import render
+    from genexport.runtime.files.kinds import CHECKSUMS, JUNIT_REPORT
+    from genexport.runtime.files.outputs import Output, prepare_outputs
+    from genexport.validation.reports import render
+    from genexport.workflows import build as building
+    from genexport.workflows.project_file import read_project
 
     entries, reports, statuses, whole = read_project(project), [], [], []
     folder = entries[0].folder.parent
@@ -72,8 +72,8 @@ def triton(
     force: Annotated[bool, Option("--force", help="Replace models that genexport wrote before.")] = False,
 ) -> None:
     """Write a model repository for NVIDIA Triton Inference Server."""
-    from genexport.exporter.triton import Serving
-    from genexport.serving import write_repository
+    from genexport.triton.model_config import Serving
+    from genexport.triton.repository import write_repository
 
     serving = Serving(device, instances, max_batch, queue_delay_ms, threads)
     for name in write_repository(bundles, repository, format, precision, serving, force):
@@ -82,7 +82,7 @@ def triton(
 
 def doctor() -> None:
     """List the formats and devices that work here, and what the rest need."""
-    from genexport.doctor import findings
+    from genexport.workflows.doctor import findings
 
     for format, task, verdict in findings():
         say(f"{format:28} {task:12} {verdict}")

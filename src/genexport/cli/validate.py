@@ -15,7 +15,7 @@ from genexport.errors import InputError
 from genexport.text import printable
 
 if TYPE_CHECKING:
-    from genexport.validation.report import Report
+    from genexport.validation.reports.report import Report
 
 Device = Annotated[
     str, Option(help="auto, cpu or cuda: where eager and the artifacts run. auto: CUDA for each that can.")
@@ -25,7 +25,7 @@ Json = Annotated[Path | None, Option("--json", help="Write the result as JSON.")
 
 
 def append_step_summary(reports: Sequence["Report"]) -> None:
-    from genexport.validation.render import markdown
+    from genexport.validation.reports.render import markdown
 
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(summary).open("a", encoding="utf-8") as file:
@@ -38,7 +38,7 @@ def worst_status(statuses: Sequence[int]) -> int:
 
 def _bundles(paths: list[Path] | None) -> list[Path]:
     """The bundles at or under these paths. A path with none stays, to be reported when it is opened."""
-    from genexport.runtime.bundle import find_bundles
+    from genexport.runtime.bundle.folder import find_bundles
 
     folders = [folder for path in paths or () for folder in find_bundles(path) or [path]]
     if not (folders := folders or find_bundles(Path("artifacts"))):
@@ -71,18 +71,18 @@ def validate(
     """Check every artifact against the eager model."""
     folders = _bundles(bundles)
 
-    from genexport import file_kinds
-    from genexport.outputs import Output, prepare_outputs
+    from genexport.runtime.files import kinds as file_kinds
+    from genexport.runtime.files.outputs import Output, prepare_outputs
 
     kinds = (file_kinds.JSON_REPORT, file_kinds.JUNIT_REPORT, file_kinds.HTML_REPORT, file_kinds.MARKDOWN_REPORT)
     paths = (json, junit, html, markdown)
     outputs = [Output(path, kind) for path, kind in zip(paths, kinds, strict=True) if path]
     prepare_outputs(outputs, [*(inputs or ()), *(targets or ())])
 
-    from genexport import validating
-    from genexport.project import recipe_for
-    from genexport.validation import page, render
-    from genexport.validation.report import Report
+    from genexport.validation.reports import page, render
+    from genexport.validation.reports.report import Report
+    from genexport.workflows import validate as validating
+    from genexport.workflows.project_file import recipe_for
 
     reports, statuses = [], []
     for folder in folders:
@@ -131,14 +131,14 @@ def bench(
     """Time each format and precision beside the eager model."""
     folders = _bundles(bundles)
 
-    from genexport.file_kinds import JSON_BENCHMARK
-    from genexport.outputs import Output, prepare_outputs
+    from genexport.runtime.files.kinds import JSON_BENCHMARK
+    from genexport.runtime.files.outputs import Output, prepare_outputs
 
     if json:
         prepare_outputs([Output(json, JSON_BENCHMARK)])
 
-    from genexport import benchmarking
-    from genexport.project import recipe_for
+    from genexport.workflows import bench as benchmarking
+    from genexport.workflows.project_file import recipe_for
 
     results = []
     for folder in folders:

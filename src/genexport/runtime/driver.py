@@ -11,9 +11,10 @@ from typing import Any, ClassVar, TypeVar
 
 from genexport.errors import GenexportError, InputError, first_line
 from genexport.runtime.arrays import Arrays
-from genexport.runtime.bundle import Artifact, Bundle
-from genexport.runtime.sessions.base import Session
-from genexport.runtime.signature import Signature
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.bundle.manifest import Artifact
+from genexport.runtime.bundle.signature import Signature
+from genexport.runtime.sessions.session import Session
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

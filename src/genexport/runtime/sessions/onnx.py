@@ -10,8 +10,8 @@ import numpy as np
 
 from genexport.errors import UnavailableError, first_line
 from genexport.runtime.arrays import Array, is_tensor
-from genexport.runtime.sessions.base import Named, Session, has_gpu, run_in_steps
-from genexport.runtime.signature import Signature
+from genexport.runtime.bundle.signature import Signature
+from genexport.runtime.sessions.session import Named, Session, has_gpu, run_in_steps
 
 CUDA = "CUDAExecutionProvider"
 SMALL_STATE = 2**17  # values in a row

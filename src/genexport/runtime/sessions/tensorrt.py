@@ -10,10 +10,10 @@ import numpy as np
 
 from genexport.errors import GenexportError, InputError, UnavailableError
 from genexport.runtime.arrays import Array, is_tensor
-from genexport.runtime.sessions.base import REPLAY_SAMPLES, Named, Session, has_gpu
+from genexport.runtime.bundle.signature import BATCH, SAMPLES, Port, Signature
 from genexport.runtime.sessions.cuda import CapturedGraph, Cuda, DeviceArray
+from genexport.runtime.sessions.session import REPLAY_SAMPLES, Named, Session, has_gpu
 from genexport.runtime.sessions.tensorrt_library import LIBRARIES
-from genexport.runtime.signature import BATCH, SAMPLES, Port, Signature
 
 
 def _address(x: Array) -> int:

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from genexport.runtime.arrays import Array, is_tensor
-from genexport.runtime.sessions.base import REPLAY_SAMPLES, Named, Session, has_gpu, run_in_steps
-from genexport.runtime.signature import Signature
+from genexport.runtime.bundle.signature import Signature
+from genexport.runtime.sessions.session import REPLAY_SAMPLES, Named, Session, has_gpu, run_in_steps
 
 if TYPE_CHECKING:
     from torch import Tensor

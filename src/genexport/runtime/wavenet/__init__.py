@@ -1,1 +1,1 @@
-"""The WaveNet driver."""
+"""Runs a WaveNet bundle: from Python, on files, and in a server."""

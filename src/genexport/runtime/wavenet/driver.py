@@ -11,7 +11,7 @@ from genexport.errors import InputError
 from genexport.runtime.arrays import Array, Arrays, is_tensor
 from genexport.runtime.driver import Driver
 from genexport.runtime.noise import generator, require_noise, require_uniform
-from genexport.runtime.wavenet import ports, segments
+from genexport.runtime.wavenet import segments, signatures
 from genexport.runtime.wavenet.feed import Conditioner, NoiseSource
 from genexport.runtime.wavenet.forward import teacher_forced
 from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry, look_back
@@ -26,7 +26,7 @@ Progress = Callable[[int], object]
 
 class WaveNetDriver(Driver):
     main_graph = "generate"
-    check_manifest = staticmethod(ports.check_manifest)
+    check_manifest = staticmethod(signatures.check_manifest)
 
     @cached_property
     def geometry(self) -> Geometry:

@@ -5,7 +5,7 @@ import numpy as np
 from genexport.errors import InputError
 from genexport.runtime.arrays import Array, Arrays
 from genexport.runtime.noise import generator, open_unit
-from genexport.runtime.sessions.base import Session
+from genexport.runtime.sessions.session import Session
 from genexport.runtime.wavenet.geometry import Geometry
 
 LOGISTIC_MARGIN = 1e-5

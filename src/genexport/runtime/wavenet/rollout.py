@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from genexport.errors import InputError
 from genexport.runtime.arrays import Array, Arrays
-from genexport.runtime.sessions.base import Session
-from genexport.runtime.signature import Signature
+from genexport.runtime.bundle.signature import Signature
+from genexport.runtime.sessions.session import Session
 from genexport.runtime.wavenet.feed import Conditioner, NoiseSource
 
 PRIMING_CALL = 128

@@ -1,0 +1,1 @@
+"""Reads checkpoint files, finds the weights in them, and reads their configs."""

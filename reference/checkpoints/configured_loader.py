@@ -1,0 +1,160 @@
+"""Loads a model whose sizes are in its weights, and whose other settings come from a config."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+from genexport.errors import InputError
+from genexport.reference.checkpoints.config_files import read_config
+from genexport.reference.checkpoints.live_module import plain_copy
+from genexport.reference.checkpoints.loader import LANDMARKS, Loaded, Loader, Source, Twin, as_float32, open_checkpoint
+from genexport.reference.checkpoints.locating import sidecars
+from genexport.reference.checkpoints.reading import Checkpoint
+from genexport.reference.checkpoints.settings import Parser, parsed, require_known
+from genexport.reference.checkpoints.weight_sets import Choice, Weights
+from genexport.runtime.files.torch_files import CONFIG_KEY
+from genexport.text import listed
+
+
+@dataclass(frozen=True)
+class Given:
+    """A config as found, with the overrides applied."""
+
+    values: dict[str, Any]
+    origin: str
+    defaults: Mapping[str, Any]  # upstream's, for keys that its config leaves out
+    overrides: frozenset[str]
+
+
+class ConfiguredLoader(Loader):
+    """For models whose sizes are in the weights, and whose arithmetic is in a config."""
+
+    parsers: ClassVar[Mapping[str, Parser]]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]]
+
+    @abstractmethod
+    def select(self, checkpoint: Checkpoint, head: str | None) -> Weights:
+        """This model's tensors, under their plain names."""
+
+    @abstractmethod
+    def embedded(self, checkpoint: Checkpoint, head: str | None) -> Mapping[str, Any] | None:
+        """The config that upstream's training saved in the checkpoint, if any."""
+
+    @abstractmethod
+    def of_module(self, module: nn.Module) -> Mapping[str, Any]:
+        """What a live module of upstream's says about itself."""
+
+    @abstractmethod
+    def live_part(self, module: nn.Module, weights: Weights) -> nn.Module:
+        """The part of a live module that the selected weights came from."""
+
+    @abstractmethod
+    def configure(self, weights: Weights, given: Given, name: str) -> dict[str, Any]: ...
+
+    def flattened(self, config: Mapping[str, Any], weights: Weights) -> Mapping[str, Any]:
+        """An upstream config under our names."""
+        return config
+
+    def choices(self, checkpoint: Checkpoint, head: str | None) -> tuple[Choice, ...]:
+        return checkpoint.choices
+
+    def defaults(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {}
+
+    def load(self, source: Source) -> Loaded:
+        if source.config is not None and source.preset is not None:
+            raise InputError("Give a config or a preset, not both.")
+        require_known(source.settings, self.parsers, "setting")
+        checkpoint = open_checkpoint(source)
+        weights = as_float32(self.select(checkpoint, source.head), checkpoint.name)
+        found, origin = self._find_config(source, checkpoint)
+        values = parsed(self.flattened(found, weights), self.parsers, origin)
+        if source.settings:
+            values |= parsed(source.settings, self.parsers, "--set")
+            origin = f"{origin} and --set" if found else "--set"
+        given = Given(values, origin, self.defaults(found), frozenset(source.settings))
+        config = self.configure(weights, given, checkpoint.name)
+        try:
+            module = self.build(config, weights)
+        except InputError as error:
+            raise InputError(f"{checkpoint.name}: {error}") from error
+        twin = None
+        if isinstance(source.checkpoint, nn.Module):
+            twin = Twin(
+                plain_copy(self.live_part(source.checkpoint, weights)),
+                f"genexport's model, with the config from {origin}, does not compute what {checkpoint.name} does.\n"
+                f"Correct the config, or export the module with a recipe if its code differs from upstream's.",
+            )
+        return Loaded(module, config, weights, origin, self.choices(checkpoint, source.head), twin)
+
+    def _find_config(self, source: Source, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], str]:
+        if source.preset is not None:
+            require_known([source.preset], self.presets, "preset")
+            return self.presets[source.preset], f"the preset {source.preset}"
+        if isinstance(source.config, Mapping):
+            return source.config, "the given config"
+        if source.config is not None:
+            return read_config(Path(source.config)), str(source.config)
+        if isinstance(module := source.checkpoint, nn.Module):
+            while isinstance(inner := getattr(module, "_orig_mod", getattr(module, "module", None)), nn.Module):
+                module = inner
+            own = type(getattr(module, "config", None)).__module__.startswith("genexport.")
+            return vars(module.config) if own else self.of_module(module), "the module"
+        if embedded := checkpoint.metadata.get(CONFIG_KEY) or self.embedded(checkpoint, source.head):
+            return embedded, "the checkpoint"
+        for path in sidecars(checkpoint.path or Path(module), Path(module)):
+            return read_config(path), str(path)
+        return {}, "no config"
+
+
+def prefixes(checkpoint: Checkpoint, landmark: str, model: str) -> list[str]:
+    """What stands before `landmark` in the tensors' names."""
+    found = sorted({key[: key.index(landmark)] for key in checkpoint.tensors if f".{landmark}" in f".{key}"})
+    if not found:
+        others = (other for mark, other in LANDMARKS.items() if any(mark in key for key in checkpoint.tensors))
+        held = next(others, f"the tensors {listed(checkpoint.tensors)}")
+        advice = f"\nGive {held} as the model." if held.isidentifier() else ""
+        raise InputError(f"{checkpoint.name} is not a {model} checkpoint: it holds {held}.{advice}")
+    return found
+
+
+def require_agreement(measured: Mapping[str, Any], given: Given, name: str) -> None:
+    for key, value in measured.items():
+        if given.values.get(key, value) != value:
+            raise InputError(
+                f"{given.origin} says {key} is {given.values[key]}, but the weights in {name} have {value}.\n"
+                f"Use the config that this checkpoint was trained with."
+            )
+
+
+def require_sizes(config: Mapping[str, Any], measured: Mapping[str, Any]) -> None:
+    """Before a model is built, since a wrong size in an edited manifest could take any amount of memory."""
+    for key, value in measured.items():
+        if config[key] != value:
+            raise InputError(f"The config says {key} is {config[key]}, but the weights have {value}.")
+
+
+class UndecidedError(InputError):
+    """The refusal to guess what the weights do not say."""
+
+    sizes: Mapping[str, Any]  # what they do say
+
+
+def undecided(
+    name: str, given: Given, sizes: Mapping[str, Any], missing: Mapping[str, str], presets: list[str]
+) -> UndecidedError:
+    """The refusal to guess. `missing` shows how to write each value; `presets` are those whose shapes match."""
+    source = "no config was found beside it" if given.origin == "no config" else f"neither does {given.origin}"
+    lines = [
+        f"{name}: the weights do not say {', '.join(missing)}, and {source}.",
+        "Give --config FILE, or: " + " ".join(f"--set {key}={value}" for key, value in missing.items()),
+    ]
+    if presets:
+        lines.append("Published models with these shapes: " + ", ".join(f"--preset {preset}" for preset in presets))
+    error = UndecidedError("\n".join(lines))
+    error.sizes = sizes
+    return error

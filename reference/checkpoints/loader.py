@@ -1,0 +1,100 @@
+"""From a checkpoint or a live module, and a config, to an eager model. Each model supplies what is particular to it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from genexport.errors import InputError
+from genexport.reference.checkpoints.live_module import on_cpu_in_float32
+from genexport.reference.checkpoints.reading import Checkpoint, read_checkpoint
+from genexport.reference.checkpoints.weight_sets import CONTAINERS, Choice, Weights, unwrapped
+from genexport.text import listed
+
+# Part of a tensor's name that gives an architecture away.
+LANDMARKS = {
+    "conv_layers.0.conv1x1_skip.": "wavenet",
+    "r_codebook.weight": "pixelloss",
+    "dil_tanh.": "ESPnet's own WaveNet, another architecture, which is not supported",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the user gave."""
+
+    checkpoint: str | os.PathLike[str] | nn.Module
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    preset: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    head: str | None = None
+    root: Path = Path()  # where to look for a recipe that is not installed
+    key: str | None = None  # which of the file's sets of weights
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: nn.Module
+    config: dict[str, Any]  # JSON values; with `weights`, all that `Loader.build` needs
+    weights: Weights
+    origin: str  # where the config came from
+    choices: tuple[Choice, ...] = ()
+    twin: "Twin | None" = None
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A second eager model, which must compute what the first does if the bundle is to stand for what the user gave."""
+
+    module: nn.Module
+    if_different: str  # what that means, and what to do about it
+
+
+class Loader(ABC):
+    def __init__(self, recipe: str | None = None) -> None:
+        self.recipe = recipe  # as the user named it, never as a bundle does
+
+    @abstractmethod
+    def load(self, source: Source) -> Loaded: ...
+
+    @abstractmethod
+    def build(self, config: Mapping[str, Any], weights: Weights) -> nn.Module:
+        """The eager model in eval mode, on the CPU."""
+
+
+def open_checkpoint(source: Source, containers: Sequence[str] = CONTAINERS) -> Checkpoint:
+    if isinstance(source.checkpoint, nn.Module):
+        if source.key is not None:
+            raise InputError("A key chooses among the weights in a file. For a live module, pass the part to export.")
+        return Checkpoint(
+            f"the given {type(source.checkpoint).__name__}", unwrapped(source.checkpoint.state_dict()), {}
+        )
+    if not isinstance(source.checkpoint, str | os.PathLike):
+        raise InputError(f"A checkpoint is a path or an nn.Module, not a {type(source.checkpoint).__name__}.")
+    return read_checkpoint(Path(source.checkpoint), source.key, containers)
+
+
+def as_float32(weights: Weights, name: str) -> Weights:
+    """Copies that share nothing with the file or the module."""
+    copies = {}
+    for key, tensor in weights.items():
+        copies[key] = on_cpu_in_float32(tensor)
+        if not copies[key].isfinite().all():
+            raise InputError(f"{name}: {key} holds NaN or infinity.\nTraining diverged; use an earlier checkpoint.")
+    return copies
+
+
+def fill(module: nn.Module, weights: Weights) -> nn.Module:
+    """Load every tensor, and only those."""
+    try:
+        missing, unexplained = module.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        raise InputError(str(error).splitlines()[1].strip()) from error
+    if missing or unexplained:
+        kinds = (("missing", missing), ("unexplained", unexplained))
+        raise InputError("; ".join(f"{kind} tensors: {listed(keys)}" for kind, keys in kinds if keys) + ".")
+    return module.eval().requires_grad_(False)

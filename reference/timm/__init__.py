@@ -1,0 +1,1 @@
+"""Image classifiers from timm, as a built-in recipe."""

@@ -1,1 +1,0 @@
-"""Each model's inputs and outputs as files on disk."""

@@ -1,0 +1,115 @@
+"""What a graph takes and returns."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from genexport.runtime.bundle.value_checks import of_type, one_of, require, whole_number
+
+DTYPES = ("float32", "int64", "int32", "bool")
+MAX_PORT_VALUES = 2**28  # in one input or output, leaving out its dynamic axes
+BATCH = "batch"
+SAMPLES = "samples"
+
+
+class Range(NamedTuple):
+    """The sizes that a dynamic axis takes. Only TensorRT enforces `most`."""
+
+    least: int
+    typical: int
+    most: int
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output. A name in `shape` is a dynamic axis."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    dtype: str = "float32"
+
+    def sized(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(map(str, self.shape))})"
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Port":
+        name = of_type(data["name"], "a port's name", str)
+        shape = of_type(data["shape"], f"the shape of {name}", list)
+        fixed = [whole_number(axis, f"an axis of {name}", least=0) for axis in shape if not isinstance(axis, str)]
+        require(len(shape) <= 64 and math.prod(fixed) <= MAX_PORT_VALUES, f"the shape of {name}", shape, "far smaller")
+        return cls(name, tuple(shape), one_of(data["dtype"], f"the type of {name}", DTYPES))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A graph's ports, in calling order."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    ranges: dict[str, Range]
+    # Input -> the output to feed it with at the next call. It starts as zeros.
+    state: dict[str, str] = field(default_factory=dict)
+    # The `samples` axis takes multiples of this.
+    stride: int = 1
+    # The file holds no loop: it takes exactly `stride` samples, and the session repeats it.
+    host_loop: bool = False
+    # Set if the module takes another path for more rows than this, which the graph does not hold.
+    max_rows: int | None = None
+
+    def input(self, name: str) -> Port:
+        return next(port for port in self.inputs if port.name == name)
+
+    def sizes(self, arrays: Mapping[str, Any]) -> dict[str, int]:
+        """The size of each dynamic axis in these inputs."""
+        return {
+            axis: int(size)
+            for port in self.inputs
+            for axis, size in zip(port.shape, arrays[port.name].shape, strict=True)
+            if isinstance(axis, str)
+        }
+
+    def rows(self, arrays: Mapping[str, Any], first: int, last: int) -> dict[str, Any]:
+        """These inputs, cut along the batch axis."""
+        return {
+            port.name: arrays[port.name][tuple(slice(first, last) if a == BATCH else slice(None) for a in port.shape)]
+            for port in self.inputs
+        }
+
+    def file_range(self, axis: str) -> Range:
+        """The sizes that one run of the file itself takes."""
+        return Range(self.stride, self.stride, self.stride) if self.host_loop and axis == SAMPLES else self.ranges[axis]
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Signature":
+        inputs, outputs = (tuple(map(Port.from_json, data[side])) for side in ("inputs", "outputs"))
+        ranges = {
+            axis: Range(*(whole_number(size, f"a size of {axis}", 0, 2**63) for size in sizes))
+            for axis, sizes in data["ranges"].items()
+        }
+        require(inputs and outputs, "a signature", data, "one with inputs and outputs")
+        for axis in {axis for port in inputs for axis in port.shape if isinstance(axis, str)}:
+            one_of(axis, "an input's axis", ranges)
+        max_rows = None if data.get("max_rows") is None else whole_number(data["max_rows"], "max_rows")
+        stride, host_loop = whole_number(data["stride"], "stride"), of_type(data["host_loop"], "host_loop", bool)
+        return cls(inputs, outputs, ranges, dict(data["state"]), stride, host_loop, max_rows)
+
+
+def require_signatures(found: Mapping[str, Signature], expected: Mapping[str, Signature]) -> None:
+    """Raises ValueError unless a manifest's signatures are those that its config gives."""
+    require(found.keys() == expected.keys(), "the list of graphs", list(found), ", ".join(expected))
+    for graph, signature in expected.items():
+        for part, wanted in vars(signature).items():
+            if (actual := getattr(found[graph], part)) != wanted:
+                raise ValueError(
+                    f"the {graph} graph has the {part} {_shown(actual)}, but the config gives {_shown(wanted)}"
+                )
+
+
+def _shown(part: Any) -> str:
+    if isinstance(part, dict):
+        return ", ".join(f"{key} {list(value) if isinstance(value, Range) else value}" for key, value in part.items())
+    return ", ".join(map(str, part)) if isinstance(part, tuple) else str(part)

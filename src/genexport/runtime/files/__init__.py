@@ -1,0 +1,1 @@
+"""Finds and reads input files, and writes outputs without losing a file of the user's."""

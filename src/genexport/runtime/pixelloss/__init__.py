@@ -1,0 +1,1 @@
+"""Runs a PixelLoss bundle: from Python, on files, and in a server."""

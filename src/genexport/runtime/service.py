@@ -1,0 +1,63 @@
+"""Answers a server's batch of requests, for each model. A request's answer never depends on its neighbours."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from genexport.errors import InputError
+from genexport.runtime.arrays import Arrays
+from genexport.runtime.bundle.signature import BATCH, Port, Signature
+
+Named = Mapping[str, np.ndarray]
+HOST = Arrays(None, "cpu")
+
+
+class ServedPorts(NamedTuple):
+    required: list[Port]
+    optional: list[Port]
+    outputs: list[Port]
+
+    @property
+    def batches(self) -> bool:
+        return all(port.shape[:1] == (BATCH,) and len(port.shape) > 1 for side in self for port in side)
+
+
+def setting_port(name: str, dtype: str) -> Port:
+    return Port(name, (BATCH, 1), dtype)
+
+
+def setting_of(request: Named, name: str, default: Any = None) -> Any:
+    return request[name].item() if name in request else default
+
+
+class Service(ABC):
+    streams: ClassVar[bool] = False
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @staticmethod
+    @abstractmethod
+    def interface(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts: ...
+
+    @abstractmethod
+    def checked(self, request: Named) -> Any:
+        """One request, ready for `compute`. Raises InputError."""
+
+    @abstractmethod
+    def compute(self, jobs: Sequence[Any]) -> list[Named]: ...
+
+    def answer(self, requests: Sequence[Named]) -> list[Named | Exception]:
+        try:
+            return list(self.compute([self.checked(request) for request in requests]))
+        except Exception as error:  # whatever one request does, the others are still answered
+            if len(requests) == 1:
+                return [error]
+        half = len(requests) // 2
+        return self.answer(requests[:half]) + self.answer(requests[half:])
+
+    def _require_one_row(self, request: Named) -> None:
+        if any(len(x) != 1 for x in request.values()):
+            raise InputError("The batch axis of a request must be 1: the server makes the batches.")

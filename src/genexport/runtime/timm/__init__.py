@@ -1,0 +1,1 @@
+"""Runs a timm classifier's bundle: from Python and on image files."""

@@ -1,0 +1,1 @@
+"""Serves bundles with NVIDIA Triton Inference Server."""

@@ -1,0 +1,63 @@
+"""The files of one model in a Triton Inference Server repository."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import genexport
+from genexport.errors import InputError
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.bundle.manifest import MANIFEST, Artifact
+
+PACKAGE = Path(genexport.__file__).parent
+ENTRY = '''"""Written by genexport."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from genexport.triton.entry_point import TritonPythonModel  # noqa: E402, F401
+'''
+
+
+def _runtime_files() -> list[Path]:
+    """The modules that a server needs, relative to the package.
+
+    The import rules in pyproject.toml let the runtime import only itself and the modules at the top of the package.
+    """
+    modules = [*PACKAGE.glob("*.py"), *PACKAGE.glob("runtime/**/*.py"), *PACKAGE.glob("triton/*.py")]
+    return [path.relative_to(PACKAGE) for path in modules]
+
+
+def foreign_entries(folder: Path) -> list[str]:
+    """The files and folders in a model's folder that `write_model` did not write."""
+    entry = folder / "1" / "model.py"
+    ours = set()
+    if entry.is_file() and entry.read_bytes().startswith(ENTRY.splitlines()[0].encode()):
+        # The copy of the runtime may be that of another release, with other modules.
+        ours = {folder / "config.pbtxt", entry, *folder.glob("1/genexport/**/*.py")}
+        with suppress(InputError):
+            bundle = Bundle(folder / "1" / "bundle")
+            ours |= {bundle.folder / name for name in (MANIFEST, *bundle.manifest.files)}
+        # The server's Python leaves compiled copies of the modules.
+        ours |= set(folder.glob("1/**/__pycache__/*.pyc"))
+    ours |= {parent for path in ours for parent in path.parents}
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path not in ours)
+
+
+def write_model(folder: Path, bundle: Bundle, artifact: Artifact, config: str) -> None:
+    version = folder / "1"
+    (version / "bundle").mkdir(parents=True)
+    names = [bundle.manifest.weights, *artifact.files]
+    for name in names:
+        (version / "bundle" / name).write_bytes(bundle.read(name))
+    files = {name: bundle.manifest.files[name] for name in names}
+    manifest = replace(bundle.manifest, files=files, artifacts=[artifact], pending=None, retired=[])
+    (version / "bundle" / MANIFEST).write_text(manifest.to_json())
+    for path in _runtime_files():
+        (copy := version / "genexport" / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(PACKAGE / path, copy)
+    (version / "model.py").write_text(ENTRY)
+    (folder / "config.pbtxt").write_text(config)

@@ -1,0 +1,250 @@
+"""The checks of a recipe's or a timm model's artifact."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from genexport.errors import ValidationError
+from genexport.reference.recipe.definition import Recipe
+from genexport.reference.sampling import pick
+from genexport.runtime.arrays import Arrays
+from genexport.runtime.bundle.signature import BATCH, Signature
+from genexport.runtime.recipe.driver import RecipeDriver
+from genexport.validation.checks.comparison import compare, gate, worst
+from genexport.validation.checks.draws import MAX_EXCUSED_SHARE
+from genexport.validation.checks.outcome import Outcome
+from genexport.validation.checks.suite import Probe, Suite, Workload
+from genexport.validation.checks.tolerances import distance, graded_tolerances, is_ordinary
+
+ROLLOUT_STEPS = 64
+DRAWS_OF_A_CASE = 3
+FEW_ROWS, FEW_VALUES = 16, 2**18  # a batch beyond both is not run in float64
+NOISE_SLACK = 1e-5  # a draw is a near-tie if eager makes it with the noise moved this far
+# At a lower precision, for outputs that are not logits.
+MAX_RELATIVE_ERROR = 0.03
+MAX_DIFFERING_SHARE = 0.1
+
+Named = Mapping[str, np.ndarray]
+
+
+class Case(NamedTuple):
+    """Inputs, and the eager model's outputs in float32 and in float64."""
+
+    inputs: Named
+    single: dict[str, Tensor]
+    double: dict[str, Tensor]
+
+    @property
+    def drew_alike(self) -> bool:
+        """If the two precisions drew differently, the gap between their other outputs is no rounding error."""
+        return all(torch.equal(self.single[name], y) for name, y in self.double.items() if not y.is_floating_point())
+
+
+class InFloat64(TorchFunctionMode):
+    """Widens the tensors that a module makes for itself, which `module.double()` does not reach."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs or {}))
+        result = function(*args, **kwargs)
+        return _widened(result) if isinstance(result, Tensor) else result
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.double() if x.dtype == torch.float32 else x
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    size = expected[expected.isfinite()].norm().clamp(min=1e-30)
+    return float((distance(actual, expected).norm() / size).nan_to_num(torch.inf))
+
+
+class RecipeSuite(Suite):
+    unit = "rows"
+    batches = (1, 8, 32)
+
+    @property
+    def recipe(self) -> Recipe:
+        recipe: Recipe = self.single.recipe
+        return recipe
+
+    def probes(self) -> dict[str, Probe]:
+        probes = {"forward": Probe("forward", self._forward), "repeat": Probe("forward", self._repeat)}
+        probes |= {"rollout": Probe("forward", self._rollout)} if self.recipe.noise or self.recipe.state else {}
+        return probes | ({"own inputs": Probe("forward", self._own_inputs)} if self.samples else {})
+
+    def workload(self, batch: int) -> Workload:
+        inputs = self._example("workload", **{BATCH: batch})
+        eager = partial(self.single.module, *(self.tensor(x, self.single) for x in inputs.values()))
+        return Workload("forward", tuple(inputs.values()), eager, batch if BATCH in self.recipe.axes else 1)
+
+    def exercise(self) -> object:
+        return self._eager(self.single, self._example("exercise"))
+
+    def compare_twin(self, twin: Any) -> Outcome:
+        cases = self._cases
+        outputs = [twin(*map(torch.tensor, case.inputs.values())) for case in cases]
+        actual = [dict(zip(self.recipe.outputs, each, strict=True)) for each in outputs]
+        return self._judge("fp32", cases, actual, "case", "")
+
+    def graph_inputs(self, signature: Signature) -> dict[str, np.ndarray]:
+        return self._example("live inputs")
+
+    def inert_inputs(self) -> set[str]:
+        inputs = self._example("live inputs")
+        before = self._eager(self.single, inputs)
+        changed = {name: self._eager(self.single, inputs | {name: np.zeros_like(x)}) for name, x in inputs.items()}
+        return {name for name, after in changed.items() if all(torch.allclose(after[y], before[y]) for y in before)}
+
+    @cached_property
+    def _cases(self) -> list[Case]:
+        """The sizes that were traced, each axis at both of its ends, and some sizes in between."""
+        axes = self.recipe.axes
+        sizes: list[dict[str, int]] = [{}, {axis: least for axis, (least, _) in axes.items()}]
+        sizes += [{axis: end} for axis, ends in axes.items() for end in ends]
+        sizes += [{axis: 7 if axis == BATCH else least + 5 for axis, (least, _) in axes.items()}]
+        distinct = [each for i, each in enumerate(sizes) if each not in sizes[:i]]
+        return [self._drawn_case(f"forward {i}", each) for i, each in enumerate(distinct)]
+
+    def _drawn_case(self, purpose: str, sizes: dict[str, int]) -> Case:
+        """A near-tie inside the module can part eager's two precisions by chance. Only a lasting gap is a finding."""
+        for draw in range(DRAWS_OF_A_CASE):
+            inputs = self._example(f"{purpose} {draw}", **sizes)
+            if sizes.get(BATCH, 0) > FEW_ROWS and sum(x.size for x in inputs.values()) > FEW_VALUES:
+                # More rows do not round worse, so the other cases give the tolerance, and float64 would only be slow.
+                single = self._eager(self.single, inputs)
+                return Case(inputs, single, {name: _widened(y) for name, y in single.items()})
+            case = self._case(inputs)
+            with suppress(ValidationError):
+                self._tolerances([case])
+                break
+        return case
+
+    def _case(self, inputs: Named) -> Case:
+        return Case(inputs, self._eager(self.single, inputs), self._eager(self.double, inputs))
+
+    def _forward(self, driver: RecipeDriver) -> Outcome:
+        actual = [driver.run(case.inputs) for case in self._cases]
+        ranges = ", ".join(f"{axis} {least:,} to {most:,}" for axis, (least, most) in self.recipe.axes.items())
+        return self._judge(driver.precision, self._cases, actual, "case", ranges or "fixed sizes")
+
+    def _own_inputs(self, driver: RecipeDriver) -> Outcome:
+        actual = [driver.run(sample.inputs) for sample in self.samples]
+        cases = [self._case(sample.inputs) for sample in self.samples]
+        return self._judge(driver.precision, cases, actual, "case", ", ".join(sample.name for sample in self.samples))
+
+    def _rollout(self, driver: RecipeDriver) -> Outcome:
+        """Eager is given the artifact's own state at each step, so one near-tie cannot part them for good."""
+        example = self._example("rollout", **{BATCH: 5})
+        start = {
+            name: x * (name not in self.recipe.state) for name, x in example.items() if name not in self.recipe.noise
+        }
+        steps = list(driver.steps(ROLLOUT_STEPS, start, self.seed, None, 5, Arrays(None, "cpu")))
+        cases, actual = [self._case(inputs) for inputs, _ in steps], [outputs for _, outputs in steps]
+        return self._judge(driver.precision, cases, actual, "step", f"{ROLLOUT_STEPS} steps")
+
+    def _repeat(self, driver: RecipeDriver) -> Outcome:
+        a, b = self._example("a"), self._example("b")
+        first, _, again = (driver.run(inputs) for inputs in (a, b, a))
+        outcomes = [
+            compare(
+                f"{name} at the second run",
+                self.tensor(again[name]).flatten(),
+                self.tensor(y).flatten(),
+                0.0,
+                ["index"],
+            )
+            for name, y in first.items()
+        ]
+        return replace(worst(outcomes, "A, B, A gives the same A"), inputs=a)
+
+    def _tolerances(self, cases: list[Case]) -> list[dict[str, Tensor | float]]:
+        """For each case and output. Integers must be equal."""
+        allowed: list[dict[str, Tensor | float]] = [dict.fromkeys(self.recipe.outputs, 0.0) for _ in cases]
+        for name, y in cases[0].double.items():
+            if y.is_floating_point():
+                singles = [case.single[name] if case.drew_alike else case.double[name] for case in cases]
+                graded = graded_tolerances(name, singles, [case.double[name] for case in cases])
+                for each, tolerances in zip(allowed, graded, strict=True):
+                    each[name] = tolerances
+        return allowed
+
+    def _judge(self, precision: str, cases: list[Case], outputs: list[Any], axis: str, summary: str) -> Outcome:
+        actual = [{name: self.tensor(y) for name, y in each.items()} for each in outputs]
+        # At every precision, since no artifact can be judged by an eager model that disagrees with itself.
+        allowed = self._tolerances(cases)
+        if precision != "fp32":
+            gates = self._gates(actual, [case.double for case in cases])
+            return replace(worst(gates, summary), inputs=dict(cases[-1].inputs))
+        outcomes = []
+        for i, (inputs, _, expected) in enumerate(cases):
+            outcome = self._parity(actual[i], expected, allowed[i])
+            for shift in (-NOISE_SLACK, NOISE_SLACK) if self.recipe.noise and not outcome.passed else ():
+                moved = self._eager(
+                    self.double, {**inputs, **{name: inputs[name] + shift for name in self.recipe.noise}}
+                )
+                if (tie := self._parity(actual[i], moved, allowed[i])).passed:
+                    outcome = replace(tie, excused=1)
+            outcomes.append(replace(outcome, where={axis: i} | outcome.where, inputs=dict(inputs)))
+        result = worst(outcomes, summary)
+        if result.excused > 2 + MAX_EXCUSED_SHARE * len(cases):
+            return Outcome(False, f"{result.excused} of {len(cases)} steps differ near a boundary, too many to excuse")
+        return result
+
+    def _parity(
+        self, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], allowed: Mapping[str, Tensor | float]
+    ) -> Outcome:
+        outcomes = []
+        for name, y in expected.items():
+            axes = [f"axis {i}" for i in range(max(y.dim(), 1))]
+            outcomes.append(compare(name, torch.atleast_1d(actual[name]), torch.atleast_1d(y), allowed[name], axes))
+        return worst(outcomes, "")
+
+    def _gates(self, actual: list[dict[str, Tensor]], expected: list[dict[str, Tensor]]) -> list[Outcome]:
+        outcomes = []
+        for name in self.recipe.outputs:
+            width = expected[0][name].size(-1) if name in self.recipe.logits else 1
+            ours, eager = (torch.cat([each[name].reshape(-1, width) for each in side]) for side in (actual, expected))
+            if name in self.recipe.logits:
+                ratio, probabilities = ours.log_softmax(-1) - eager.log_softmax(-1), eager.softmax(-1)
+                likely = pick(probabilities, self.tensor(self.random("gate").random((len(eager), 1))))
+                outcomes.append(
+                    gate(-(probabilities * ratio).where(probabilities > 0, 0.0).sum(-1), ratio.gather(-1, likely))
+                )
+            elif eager.is_floating_point():
+                # The ordinary values are judged alone too, or one mask value of -1e9 would hide any error in them.
+                error = max(_relative_error(ours[part], eager[part]) for part in (is_ordinary(eager), slice(None)))
+                outcomes.append(
+                    Outcome(error <= MAX_RELATIVE_ERROR, f"{name} is off by {error:.1%}", error, MAX_RELATIVE_ERROR)
+                )
+            else:
+                share = float((ours != eager).double().mean())
+                outcomes.append(
+                    Outcome(share <= MAX_DIFFERING_SHARE, f"{share:.1%} of {name} differ", share, MAX_DIFFERING_SHARE)
+                )
+        return outcomes
+
+    def _eager(self, model: Any, inputs: Named) -> dict[str, Tensor]:
+        ordered = [self.tensor(inputs[name], model) for name in self._input_names]
+        # Tensors that the module makes without naming a device go where its inputs are, as they do in an artifact.
+        on_device = nullcontext() if self.device == "cpu" else torch.device(self.device)
+        with on_device, InFloat64() if model is self.double else nullcontext():
+            outputs = model(*ordered)
+        return dict(zip(self.recipe.outputs, outputs, strict=True))
+
+    @cached_property
+    def _input_names(self) -> list[str]:
+        return list(self.single.example())
+
+    def _example(self, purpose: str, **wanted: int) -> dict[str, np.ndarray]:
+        axes = self.recipe.axes
+        sizes = {axis: min(max(size, axes[axis][0]), axes[axis][1]) for axis, size in wanted.items() if axis in axes}
+        example = self.single.example(int(self.random(purpose).integers(2**63)), **sizes)
+        return {name: x.numpy() for name, x in example.items()}

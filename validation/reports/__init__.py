@@ -1,0 +1,1 @@
+"""The result of a validation, and the forms in which it is shown."""

@@ -1,0 +1,1 @@
+"""The checks of a timm classifier's artifact."""

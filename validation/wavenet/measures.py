@@ -1,0 +1,94 @@
+"""Measures of WaveNet draws against eager's logits (samples, channels), all in float64."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from genexport.reference.wavenet import output
+from genexport.reference.wavenet.config import WaveNetConfig
+from genexport.reference.wavenet.model import WaveNet
+from genexport.runtime.wavenet.rollout import Rollout
+from genexport.validation.checks.comparison import compare, gate, worst
+from genexport.validation.checks.draws import check_choices, check_choices_roughly
+from genexport.validation.checks.outcome import Outcome
+from genexport.validation.checks.tolerances import EPSILON, ROUNDING_FACTOR, tolerance
+
+PCM_STEP = 2 / 65535  # scalar outputs are scored as 16-bit audio
+
+
+def teacher_inputs(model: WaveNet, mel: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """From a mel (bands, frames) and its draws (samples,): the x and mel with which `forward` predicts each draw."""
+    previous = torch.cat([draws.new_full((1,), model.config.first_draw), draws[:-1]])
+    return output.as_input(model.config, previous[None]), model.pad_mel(mel[None])
+
+
+def rollout_parity(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor, allowed: Tensor) -> Outcome:
+    """`allowed` is the tolerance of each channel of the logits."""
+    uniform, variate, choices = noise[:, :1], noise[:, 1:], drawn.choices[:, None]
+    values = output.value_of(config, logits, choices, variate)
+    log_probs = output.log_probability(config, logits, choices, variate)
+    class_error, value_error = float(output.class_logits(config, allowed).max()), torch.zeros_like(values)
+    log_prob_error = class_error + ROUNDING_FACTOR * EPSILON * (1 + log_probs.abs() + variate.square())
+    if config.scalar_input:
+        # A value is a mean plus a scale times the variate, and the scale is the exponential of a logit.
+        mean_error, scale_error = (x[choices] for x in output.components(replace(config, log_scale_min=None), allowed))
+        spread = _scales(config, logits, choices) * variate.abs()
+        value_error = mean_error + spread * (scale_error + ROUNDING_FACTOR * EPSILON)
+        log_prob_error = log_prob_error + scale_error
+    outcomes = [
+        check_choices(choices, output.class_logits(config, logits).softmax(-1), uniform, class_error, ["step"]),
+        compare("a draw", drawn.draws, values[:, 0], value_error[:, 0], ["step"]),
+        compare("a log-probability", drawn.log_probs, log_probs[:, 0], log_prob_error[:, 0], ["step"]),
+    ]
+    return worst(outcomes, "")
+
+
+def decoding(config: WaveNetConfig, drawn: Rollout) -> Outcome:
+    """The audio is the decoded draws, at every precision."""
+    draws = drawn.draws.cpu()[None]
+    expected = output.decode(config, draws)[0]
+    # Decoding rounds values as large as full scale, and the filter and the gain magnify that.
+    floor = ROUNDING_FACTOR * EPSILON / config.gain / (1 - config.deemphasis)
+    allowed = max(tolerance(output.decode(config, draws.float())[0], expected), floor)
+    return compare("the audio", drawn.audio.cpu(), expected, allowed, ["step"])
+
+
+def rollout_gate(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor) -> Outcome:
+    choices = drawn.choices[:, None]
+    ratio = drawn.log_probs[:, None] - _log_probability_of(config, logits, choices, drawn.draws[:, None], noise[:, 1:])
+    follows = check_choices_roughly(choices, output.class_logits(config, logits).softmax(-1), noise[:, :1])
+    return gate(ratio.square() / 2, -ratio) if follows.passed else follows
+
+
+def logits_gate(config: WaveNetConfig, actual: Tensor, expected: Tensor, noise: Tensor) -> Outcome:
+    """Draw from eager's distribution, and score the draws under both."""
+    choices, variate = output.choose(config, expected, noise[:, :1]), noise[:, 1:]
+    values = output.value_of(config, expected, choices, variate)
+    ratio = _log_probability_of(config, actual, choices, values, variate)
+    ratio = ratio - output.log_probability(config, expected, choices, variate)
+    # For close distributions, half the mean square of the log-ratio is their KL divergence, with little variance.
+    return gate(ratio.square() / 2, ratio)
+
+
+def exhibits(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor) -> dict[str, Any]:
+    variate = noise[:, 1:]
+    own_draws = output.value_of(config, logits, output.choose(config, logits, noise[:, :1]), variate)
+    errors = drawn.log_probs - output.log_probability(config, logits, drawn.choices[:, None], variate)[:, 0]
+    audio = {"eager": output.decode(config, own_draws.T.cpu())[0].numpy(), "exported": drawn.audio.cpu().numpy()}
+    return {"errors": errors.abs().cpu().numpy(), "audio": audio, "sample_rate": config.sample_rate}
+
+
+def _scales(config: WaveNetConfig, logits: Tensor, choices: Tensor) -> Tensor:
+    return output.components(config, logits)[1].gather(-1, choices).exp()
+
+
+def _log_probability_of(
+    config: WaveNetConfig, logits: Tensor, choices: Tensor, values: Tensor, variate: Tensor
+) -> Tensor:
+    """Of draws that another model made with this variate."""
+    if config.scalar_input:
+        shift = values - output.value_of(config, logits, choices, variate)
+        variate = variate + shift / _scales(config, logits, choices).clamp(min=PCM_STEP)
+    return output.log_probability(config, logits, choices, variate)
