@@ -1,4 +1,4 @@
-"""The seam between models and formats: a graph, and the few building blocks that formats know."""
+"""Where models and formats meet: a graph, and the few building blocks that every format knows."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -14,20 +14,32 @@ from genexport.runtime.bundle.signature import Signature
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How a format wants loops and products laid out. It changes speed and size, never the result."""
+class Capabilities:
+    """What a format can do. A model reads these to lay out its graphs, and never asks which format it is."""
 
-    host_loop: bool = False  # the graph is one step, and the session repeats it
-    # On loading, the engine folds constants, and fuses activations into fp32 products and scales into int8 ones.
-    fuses: bool = False
-    traced: bool = False  # the module is recorded by running it, so every number that it takes into Python is frozen
-    # On CUDA, a bad index ends all use of the device, and Inductor tunes its kernels on random inputs as it compiles.
-    survives_bad_indices: bool = True
+    # A graph may hold a loop of dynamic length. Otherwise the graph is one step, and the session repeats it.
+    loop: bool = True
+    # An activation costs nothing if it takes the whole result of an fp32 matrix multiplication.
+    fuse_activations: bool = False
+    # A bias costs nothing. Otherwise it is copied into every row of the result before the multiplication.
+    fuse_biases: bool = False
+    # Whatever depends on constants alone is computed once, when the file is opened.
+    fold_constants: bool = False
+    # int8 weights are multiplied as they are. Otherwise they are widened to floats first.
+    multiply_in_int8: bool = False
+    # A number that the module takes into Python, as with .item(), stays dynamic. A trace would freeze it.
+    follow_python_numbers: bool = True
+    # An index out of range is an ordinary error. On CUDA it can end all use of the device.
+    survive_bad_indices: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a model's graphs are made for."""
+
     precision: str = "fp32"
     max_batch: int = DEFAULT_MAX_BATCH
-
-    def fused(self, precision: str) -> bool:
-        return self.fuses and self.precision == precision
+    can: Capabilities = Capabilities()
 
 
 @dataclass(frozen=True)
@@ -37,8 +49,8 @@ class Graph:
     name: str
     module: nn.Module
     signature: Signature
-    # Built from the calls in formats/onnx_operators.py alone, which are written to ONNX directly.
-    plain: bool = True
+    # It is built from Affine, Loop and a few plain calls, which a writer can translate one by one.
+    lowerable: bool = True
     inputs: tuple[Tensor, ...] | None = None  # to trace with, where zeros will not do
     suspects: tuple[str, ...] = ()  # likely causes, to tell the user if validation fails
 
@@ -46,17 +58,17 @@ class Graph:
         """Small inputs to trace with. No dynamic axis is 1 if it can be more, since tracers freeze those."""
         if self.inputs is not None:
             return tuple(x.clone() for x in self.inputs)
-        signature = self.signature
-        ranges = {axis: signature.file_range(axis) for axis in signature.ranges}
-        sizes = {axis: min(2 * sizes.least, sizes.most) for axis, sizes in ranges.items()}
-        return tuple(torch.zeros(port.sized(sizes), dtype=getattr(torch, port.dtype)) for port in signature.inputs)
+        sizes = {}
+        for axis in self.signature.ranges:
+            least, _, most = self.signature.file_range(axis)
+            sizes[axis] = min(2 * least, most)
+        ports = self.signature.inputs
+        return tuple(torch.zeros(port.sized(sizes), dtype=getattr(torch, port.dtype)) for port in ports)
 
     def program(self, device: str = "cpu") -> torch.export.ExportedProgram:
         """By torch.export. An axis that is declared dynamic and turns out frozen is an error."""
         signature = self.signature
-        dynamic = {
-            axis for axis in signature.ranges if signature.file_range(axis).least < signature.file_range(axis).most
-        }
+        dynamic = signature.ranges.keys() - signature.fixed_sizes.keys()
         example = tuple(x.to(device) for x in self.example())
         shapes = torch.export.ShapesCollection()
         for port, x in zip(signature.inputs, example, strict=True):
@@ -73,7 +85,8 @@ class Loop(nn.Module):
 
     def __init__(self, body: nn.Module, long_state: bool = False) -> None:
         super().__init__()
-        self.body, self.long_state = body, long_state  # much of a long state passes through a step unchanged
+        self.body = body
+        self.long_state = long_state  # much of a long state passes through a step unchanged
 
     def forward(self, state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         steps: list[list[Tensor]] = []
@@ -99,11 +112,11 @@ class Constants(nn.Module):
 
 
 class Rows(Enum):
-    """What is known of a product's input. It decides how int8 scales it."""
+    """What is known of the rows that go into a matrix multiplication. It decides how int8 scales them."""
 
     FEW = auto()
     MANY = auto()  # or long: enough work to repay the nodes that find each row's scale
-    BOUNDED = auto()  # between -1 and 1; without a bias, which would keep ONNX Runtime from making the product integer
+    BOUNDED = auto()  # between -1 and 1; without a bias, which would keep an engine from multiplying in integers
 
 
 class Affine(Constants):
@@ -116,7 +129,9 @@ class Affine(Constants):
         self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False, rows: Rows = Rows.FEW
     ) -> None:
         super().__init__()
-        self.exact, self.biased, self.rows = exact, bias is not None, rows
+        self.exact = exact
+        self.biased = bias is not None
+        self.rows = rows
         # For a centred reduction: the input (inputs,) while the model is at rest, and whether to stay exact in it.
         self.resting: Tensor | None = None
         self.delicate = False
@@ -134,7 +149,7 @@ class Affine(Constants):
 
 @contextmanager
 def noting_rest(module: nn.Module) -> Iterator[None]:
-    """Each product of the module keeps the one row that it is given meanwhile, as its resting input."""
+    """Each Affine of the module keeps the one row that it is given meanwhile, as its resting input."""
 
     def note(part: Affine, inputs: tuple[Tensor, ...]) -> None:
         part.resting = inputs[0][0].clone()

@@ -1,7 +1,8 @@
-"""Lower precisions. Only the products change: the sampler, the norms, the sums and the final logits stay in fp32."""
+"""Lower precisions. Only matrix multiplications change: the sampler, norms, sums and final logits stay in fp32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -11,8 +12,10 @@ from torch.nn import functional as F
 from genexport.errors import InputError
 from genexport.exporter.graph import Affine, Graph, Rows, replaced
 
-MOST_LEVEL = 127
-LONG_BLOCK, SHORT_BLOCK = 128, 32
+MAX_LEVEL = 127
+LONG_BLOCK = 128
+SHORT_BLOCK = 32
+CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,14 @@ class Reduction:
     """One way to bring graphs to a precision."""
 
     precision: str
-    # A rounding error grows with what is rounded. So each product rounds only its input's difference from the model at
-    # rest, and adds the exact result for the rest. The error then vanishes in a pause, where it would matter most.
+    # A rounding error grows with what is rounded. So each multiplication rounds only the difference between its input
+    # and that input with the model at rest, and adds the exact result for the resting input. The error then vanishes
+    # where the model is surest of itself, which is where it would matter most.
     centred: bool = False
-    kept: tuple[str, ...] = ()  # the names of products that stay in fp32
+    kept: tuple[str, ...] = ()  # the names of the modules that stay in fp32
 
 
-class HalfProduct(nn.Module):
+class HalfMatMul(nn.Module):
     weight: Tensor
 
     def __init__(self, weight: Tensor) -> None:
@@ -37,7 +41,7 @@ class HalfProduct(nn.Module):
         return torch.matmul(x.to(torch.float16), self.weight).to(torch.float32)
 
 
-class Int8Product(nn.Module):
+class Int8MatMul(nn.Module):
     """Weights in 8 bits, with a scale for each output. For few rows, each block of inputs has scales of its own."""
 
     levels: Tensor
@@ -45,7 +49,8 @@ class Int8Product(nn.Module):
 
     def __init__(self, weight: Tensor, rows: Rows, short_blocks: bool = False) -> None:
         super().__init__()
-        (self.inputs, outputs), self.rows = weight.shape, rows
+        self.inputs, outputs = weight.shape
+        self.rows = rows
         if rows is Rows.FEW:
             block = SHORT_BLOCK if short_blocks or self.inputs < LONG_BLOCK else LONG_BLOCK
         else:
@@ -53,9 +58,9 @@ class Int8Product(nn.Module):
         blocks = F.pad(weight, (0, 0, 0, -self.inputs % block)).reshape(-1, block, outputs)
         peaks = blocks.abs().amax(1, keepdim=True)
         if rows is not Rows.FEW:
-            # Without VNNI, x86 adds neighbouring products in 16 bits, which saturate if their levels sum to over 128.
+            # Without VNNI, x86 adds neighbouring terms in 16 bits, which saturate if their levels sum to over 128.
             peaks = peaks.maximum((blocks[:, ::2] + blocks[:, 1::2]).abs().amax(1, keepdim=True))
-        self.register_buffer("scales", peaks.clamp(min=1e-30) / MOST_LEVEL)
+        self.register_buffer("scales", peaks.clamp(min=1e-30) / MAX_LEVEL)
         self.register_buffer("levels", (blocks / self.scales).round().to(torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,18 +77,42 @@ class ReducedAffine(nn.Module):
         bias = exact.bias if exact.biased else None
         self.register_buffer("centre", centre)
         self.register_buffer("bias", bias if centre is None else exact(centre[None])[0])
-        self.product: nn.Module
+        self.matmul: nn.Module
         if reduction.precision == "fp16":
-            self.product = HalfProduct(exact.weight)
+            self.matmul = HalfMatMul(exact.weight)
         elif centre is None:
-            self.product = Int8Product(exact.weight, exact.rows)
+            self.matmul = Int8MatMul(exact.weight, exact.rows)
         else:
-            self.product = Int8Product(exact.weight, Rows.FEW, short_blocks=True)
+            self.matmul = Int8MatMul(exact.weight, Rows.FEW, short_blocks=True)
 
     def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
-        y: Tensor = self.product(x if self.centre is None else x - self.centre)
-        y = y if self.bias is None else y + self.bias  # first, so that ONNX Runtime can fuse it
-        return y if addend is None else y + (addend if keep == 1.0 else addend * keep)
+        y: Tensor = self.matmul(x if self.centre is None else x - self.centre)
+        if self.bias is not None:  # first, so that an engine can fuse it with the multiplication
+            y = y + self.bias
+        if addend is not None:
+            y = y + (addend if keep == 1.0 else addend * keep)
+        return y
+
+
+def _arithmetic_of(layer: nn.Module) -> Callable[..., Tensor]:
+    """What the layer computes, as a function of (x, weight, bias)."""
+    if not isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return F.linear
+    convolve = partial(
+        CONVOLUTIONS[len(layer.kernel_size)], stride=layer.stride, dilation=layer.dilation, groups=layer.groups
+    )
+    if layer.padding_mode == "zeros":
+        return partial(convolve, padding=layer.padding)
+
+    amounts: list[int] = []  # before and after each axis, the last axis first
+    for axis in reversed(range(len(layer.kernel_size))):
+        if isinstance(layer.padding, str):
+            total = layer.dilation[axis] * (layer.kernel_size[axis] - 1) if layer.padding == "same" else 0
+        else:
+            total = 2 * layer.padding[axis]
+        amounts += [total // 2, total - total // 2]
+    mode = layer.padding_mode
+    return lambda x, weight, bias: convolve(F.pad(x, amounts, mode), weight, bias)
 
 
 class ReducedLayer(nn.Module):
@@ -96,13 +125,14 @@ class ReducedLayer(nn.Module):
     def __init__(self, exact: nn.Module, precision: str) -> None:
         super().__init__()
         weight, bias = cast(Tensor, exact.weight).detach(), exact.bias
-        self.apply_weights: Callable[..., Tensor] = getattr(exact, "_conv_forward", F.linear)
-        self.shape, self.inputs = tuple(weight.shape), weight[0].numel()
+        self.apply_weights = _arithmetic_of(exact)
+        self.shape = tuple(weight.shape)
+        self.inputs = weight[0].numel()
         stored, scales = weight.half(), None
         if precision == "int8":
             block = min(SHORT_BLOCK, self.inputs)
             blocks = F.pad(weight.flatten(1), (0, -self.inputs % block)).reshape(len(weight), -1, block)
-            scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30) / MOST_LEVEL
+            scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30) / MAX_LEVEL
             stored = (blocks / scales).round().to(torch.int8)
         self.register_buffer("stored", stored)
         self.register_buffer("scales", scales)
@@ -121,11 +151,11 @@ class ReducedLayer(nn.Module):
 
 
 def reducible(graph: Graph, reduction: Reduction) -> dict[str, nn.Module]:
-    """The products that the reduction lowers, by name."""
+    """The modules that the reduction lowers, by name."""
     parts = dict(graph.module.named_modules(prefix=graph.name))
-    if graph.plain:
-        products = {name: part for name, part in parts.items() if isinstance(part, Affine) and not part.exact}
-        names = [name for name, part in products.items() if not (reduction.centred and part.delicate)]
+    if graph.lowerable:
+        affines = {name: part for name, part in parts.items() if isinstance(part, Affine) and not part.exact}
+        names = [name for name, part in affines.items() if not (reduction.centred and part.delicate)]
     else:
         layers = [name for name, part in parts.items() if type(part) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
         if len(layers) < 2:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from genexport.exporter.graph import Affine, Graph
 from genexport.exporter.precision import Reduction, lowered, reducible
 
-KEPT_SHARES = (0.125, 0.5)  # of the products left in fp32, at the last tries
+KEPT_SHARES = (0.125, 0.5)  # of the multiplications that stay in fp32, at the last tries
 
 
 def reductions(graphs: list[Graph], precision: str) -> Iterator[Reduction]:
@@ -23,12 +23,14 @@ def reductions(graphs: list[Graph], precision: str) -> Iterator[Reduction]:
         reduction = replace(reduction, centred=True)
         yield reduction
     ranking = most_sensitive(graphs, reduction)
-    for share in KEPT_SHARES if ranking else ():
-        yield replace(reduction, kept=tuple(ranking[: max(round(share * len(ranking)), 1)]))
+    if ranking:
+        for share in KEPT_SHARES:
+            count = max(round(share * len(ranking)), 1)
+            yield replace(reduction, kept=tuple(ranking[:count]))
 
 
 def most_sensitive(graphs: list[Graph], reduction: Reduction) -> list[str]:
-    """The names of the products, those that the precision disturbs most first, on the graphs' example inputs."""
+    """The names of the multiplications, those that the precision disturbs most first, on the graphs' example inputs."""
     errors: dict[str, float] = {}
 
     def measure(name: str, low: nn.Module, exact: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -42,8 +44,11 @@ def most_sensitive(graphs: list[Graph], reduction: Reduction) -> list[str]:
             part.register_forward_pre_hook(partial(measure, name, lowered(part, reduction)))
             for name, part in reducible(graph, reduction).items()
         ]
-        fill = graph.inputs is None
-        graph.module(*(x.uniform_(generator=random) if fill and x.is_floating_point() else x for x in graph.example()))
+        example = graph.example()
+        for x in example:
+            if graph.inputs is None and x.is_floating_point():  # it is all zeros, which would show no error
+                x.uniform_(generator=random)
+        graph.module(*example)
         for hook in hooks:
             hook.remove()
     return sorted(errors, key=lambda name: -errors[name])

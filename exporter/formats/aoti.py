@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from genexport.errors import InputError, UnavailableError
 from genexport.exporter.formats.writer import Writer, WriterOptions, quiet_torch
-from genexport.exporter.graph import Affine, Graph, Plan, replaced
+from genexport.exporter.graph import Affine, Capabilities, Graph, replaced
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.sessions.aoti import this_machine
 
 
 class InlineAffine(nn.Module):
-    """An Affine as a plain sum, which Inductor compiles. A BLAS call costs more than one step's product."""
+    """An Affine as a plain sum, which Inductor compiles. A BLAS call costs more than one step's multiplication."""
 
     rows: Tensor
     bias: Tensor | None
@@ -44,15 +44,15 @@ class AotiWriter(Writer):
         if not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++", "cl")):
             raise UnavailableError("AOTInductor needs a C++ compiler. Install g++, or set CXX.")
 
-    def plan(self) -> Plan:
-        # AOTInductor has no loop with a dynamic length.
-        return replace(super().plan(), host_loop=True, survives_bad_indices=self.device != "cuda")
+    def capabilities(self) -> Capabilities:
+        # Inductor tunes its CUDA kernels on random inputs as it compiles, so there a graph must bear any index.
+        return Capabilities(loop=False, fuse_biases=True, survive_bad_indices=self.device != "cuda")
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         self.options.progress(f"Compiling {graph.name}")
         settings = {}
         if graph.signature.host_loop:
-            settings = {"cpp.threads": 1}  # threads would meet at a barrier after every small product
+            settings = {"cpp.threads": 1}  # threads would meet at a barrier after every small multiplication
             graph = replace(
                 graph,
                 module=replaced(

@@ -1,7 +1,6 @@
 """Builds engines from the ONNX form of each graph, with TensorRT or TensorRT-RTX."""
 
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from genexport.atomic import replacing
 from genexport.errors import GenexportError, InputError, UnavailableError
 from genexport.exporter.formats.onnx.writer import onnx_bytes
 from genexport.exporter.formats.writer import Writer, WriterOptions
-from genexport.exporter.graph import Graph, Plan
+from genexport.exporter.graph import Capabilities, Graph
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.bundle.signature import Range, Signature
 from genexport.runtime.sessions.session import has_gpu
@@ -47,9 +46,9 @@ class TensorRTWriter(Writer):
         self.logger = self.library.logger()
         self.profiles: dict[str, Any] = {}
 
-    def plan(self) -> Plan:
-        # TensorRT cannot capture a loop of its own in a CUDA graph.
-        return replace(super().plan(), host_loop=True)
+    def capabilities(self) -> Capabilities:
+        # TensorRT has loops, but cannot capture one in a CUDA graph.
+        return Capabilities(loop=False, fuse_biases=True)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         source = onnx_bytes(graph)

@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from genexport.exporter.formats.writer import Writer, quiet_torch
-from genexport.exporter.graph import Graph, Loop, Plan, replaced
+from genexport.exporter.graph import Capabilities, Graph, Loop, replaced
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.sessions.torch import without_tf32
 
@@ -60,7 +59,7 @@ def _traced(module: nn.Module, example: tuple[Any, ...]) -> Any:
 def _follow_the_input_device(graph: Any) -> None:
     """A trace records `x.new_zeros(...)` and the like with the device that x happened to be on."""
     device = graph.prependNode(graph.create("prim::device", [list(graph.inputs())[1]])).output()
-    device.setType(torch._C.DeviceObjType.get())
+    device.setType(torch.DeviceObjType.get())
     for node in graph.findAllNodes("prim::Constant"):
         if node.output().type().kind() == "DeviceObjType":
             node.output().replaceAllUsesWith(device)
@@ -68,15 +67,15 @@ def _follow_the_input_device(graph: Any) -> None:
 
 
 class TorchScriptWriter(Writer):
-    def plan(self) -> Plan:
-        return replace(super().plan(), traced=True)
+    def capabilities(self) -> Capabilities:
+        return Capabilities(follow_python_numbers=False)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         module = replaced(graph.module, lambda part: ScriptedLoop(part.body) if type(part) is Loop else part)
         content = io.BytesIO()
         with quiet_torch(graph, "TorchScript"), without_tf32():  # a traced convolution keeps that setting for good
             traced = _traced(module, graph.example())
-            if not graph.plain:
+            if not graph.lowerable:
                 _follow_the_input_device(traced.graph)
             torch.jit.save(traced, content)
         with zipfile.ZipFile(content) as saved, zipfile.ZipFile(folder / f"{stem}.pt", "w") as archive:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from genexport.errors import GenexportError, InputError, first_line
-from genexport.exporter.graph import Graph, Plan
+from genexport.exporter.graph import Capabilities, Graph, Plan
 from genexport.exporter.source_lines import users_line_of
 from genexport.runtime.bundle.manifest import PRECISIONS, GraphFile
 from genexport.text import Tell
@@ -56,7 +56,10 @@ class Writer(ABC):
         self.options = options
 
     def plan(self) -> Plan:
-        return Plan(precision=self.options.precision, max_batch=self.options.max_batch)
+        return Plan(self.options.precision, self.options.max_batch, self.capabilities())
+
+    @abstractmethod
+    def capabilities(self) -> Capabilities: ...
 
     @abstractmethod
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile: ...

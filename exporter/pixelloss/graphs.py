@@ -21,7 +21,7 @@ class Predict(nn.Module):
 
     def __init__(self, network: Network, plan: Plan) -> None:
         super().__init__()
-        self.network, self.fails_on_bad_pixels = network, plan.survives_bad_indices
+        self.network, self.fails_on_bad_pixels = network, plan.can.survive_bad_indices
 
     def forward(self, target: Tensor, cond: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         levels = ((target * self.network.std + self.network.mean) * 255.0).round()
@@ -32,15 +32,19 @@ class Predict(nn.Module):
         else:  # a pixel out of range makes its row NaN
             inside = levels.clamp(0, LEVELS - 1)
             ids, cond = inside.long(), cond.where((inside == levels).all(1, keepdim=True), torch.nan)
-        red, memories = self.network.first(cond)
-        later = [self.network.next(colour, ids[:, colour - 1 : colour].squeeze(1), memories) for colour in (1, 2)]
+        red, caches = self.network.first(cond)
+        later = [self.network.next(colour, ids[:, colour - 1 : colour].squeeze(1), caches) for colour in (1, 2)]
         logits = torch.cat([red, *later], 1).reshape(-1, 3, LEVELS)
         log_probs = logits.log_softmax(-1).gather(2, ids.unsqueeze(2))
         return logits, ids, -log_probs.squeeze(2).mean(1)
 
 
 class Pick(nn.Module):
-    """reference.sampling.pick for 256 levels. Its running sum is two small products, across and within groups of 16."""
+    """reference.sampling.pick for 256 levels.
+
+    A cumulative sum is slow in most engines. So it is two small matrix multiplications here, across and within groups
+    of 16 levels.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,12 +83,12 @@ class Sample(Constants):
     ) -> tuple[Tensor, Tensor, Tensor]:
         temperature, excess, threshold = (x.unsqueeze(1) for x in (temperature, cfg - 1.0, filter_threshold))
         branches = cond.size(0)
-        logits, memories = self.network.first(cond.flatten(0, 1), branches)
+        logits, caches = self.network.first(cond.flatten(0, 1), branches)
         draws: list[Tensor] = []
         chosen = []
         for colour, uniform in enumerate(noise.chunk(3, 1)):
             if colour:
-                logits = self.network.next(colour, draws[-1].squeeze(1), memories)
+                logits = self.network.next(colour, draws[-1].squeeze(1), caches)
             probabilities = _guide(logits.reshape(branches, -1, LEVELS) * temperature, excess, threshold).softmax(1)
             draws.append(self.pick(probabilities, uniform))
             chosen.append(probabilities.gather(1, draws[-1]))

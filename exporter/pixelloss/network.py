@@ -1,4 +1,8 @@
-"""The transformer, a token at a time: three tokens in all, where the eager sampler computes twelve."""
+"""PixelLoss's transformer, one token at a time.
+
+The eager sampler runs all four tokens for each of the three colours. With a cache of keys and values, three tokens are
+computed in all. Attention over so few tokens is written out by hand, since that needs far fewer operations.
+"""
 
 from typing import cast
 
@@ -12,7 +16,7 @@ from genexport.reference.pixelloss.model import NORM_EPS, PixelLoss
 
 LIFT = 0.25  # small beside a normalised value, so that it adds little rounding
 SPARE_UNITS = 8  # one is used; the others keep rows aligned, as a GPU wants them in fp16
-MOST_EXPONENT = 60.0  # beyond it a weight is nothing in fp32, and its inverse is still finite
+MAX_EXPONENT = 60.0  # beyond it a weight is nothing in fp32, and its inverse is still finite
 
 
 def _after_norm(norm: nn.Module, weight: Tensor, bias: Tensor) -> Tensor:
@@ -22,7 +26,11 @@ def _after_norm(norm: nn.Module, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class Norm(Constants):
-    """A plain layer norm, plus LIFT. Its rows have a known sum, through which the next product gets its bias free."""
+    """A plain layer norm, plus LIFT.
+
+    Each row of the result sums to LIFT * width. So the next multiplication can hold its bias in its weights, which
+    saves an operation.
+    """
 
     ones: Tensor
     lift: Tensor
@@ -38,7 +46,7 @@ class Norm(Constants):
 
 
 class Mlp(nn.Module):
-    """x + mlp(norm(x)). A constant hidden unit carries the second bias, so that x can be that product's addend."""
+    """x + mlp(norm(x)). A constant hidden unit carries the second bias, so that x can be added in its place."""
 
     def __init__(self, eager: CausalBlock, norm: Norm) -> None:
         super().__init__()
@@ -53,8 +61,8 @@ class Mlp(nn.Module):
         return result
 
 
-class Memory:
-    """What a block keeps of earlier tokens. Keys and values are relative to the first, whose score is then 0."""
+class KeyValueCache:
+    """A block's earlier keys and values. They are relative to the first token's, whose score is then 0."""
 
     def __init__(self, origin: Tensor, attended: Tensor) -> None:
         self.origin, self.attended = origin, attended
@@ -80,7 +88,7 @@ class Block(Constants):
             h = F.layer_norm(x, [norm.width], eps=NORM_EPS) + LIFT
             self.constant(f"table{token}", torch.cat([x, h @ k, h @ v, h @ q], 1))
 
-        # Sums over each head's channels, and their spreading back, as products with matrices of 0 and ±1.
+        # Sums over each head's channels, and their spreading back, as multiplications by matrices of 0 and ±1.
         heads = torch.eye(attention.num_heads).repeat_interleave(attention.head_dim, 0)  # (width, heads)
         self.score, self.spread = Affine(heads, exact=True), Affine(heads.T, exact=True)
         # With scores 0, s1 and s2, the inverse weights are 1 + exp(-s1) + exp(s2 - s1) and 1 + exp(-s2) + exp(s1 - s2).
@@ -89,32 +97,32 @@ class Block(Constants):
         self.exponents = nn.ModuleList(Affine(torch.kron(heads, row), exact=True) for row in signs)
         self.inverses = nn.ModuleList(Affine(torch.kron(heads, row).T, ones, exact=True) for row in terms)
 
-    def first(self, x: Tensor, branches: int) -> tuple[Tensor, Memory]:
+    def first(self, x: Tensor, branches: int) -> tuple[Tensor, KeyValueCache]:
         h = self.norm(x)
         if self.tabled:
             origin, width = self.origin(h), self.norm.width
-            memory = Memory(F.pad(origin, (0, width)).reshape(branches, -1, 4 * width), origin[:, :width])
+            cache = KeyValueCache(F.pad(origin, (0, width)).reshape(branches, -1, 4 * width), origin[:, :width])
         else:
-            memory = Memory(h, self.attend_first(h))
-        return self.mlp(x + memory.attended), memory
+            cache = KeyValueCache(h, self.attend_first(h))
+        return self.mlp(x + cache.attended), cache
 
-    def next(self, x: Tensor, memory: Memory) -> Tensor:
+    def next(self, x: Tensor, cache: KeyValueCache) -> Tensor:
         """`x` is the token; or, for a tabled block, each pixel's level, which its branches share."""
         if self.tabled:
-            rows = F.embedding(x, getattr(self, f"table{len(memory.keys) + 1}"))
-            x, k, v, q = (rows + memory.origin).flatten(0, 1).chunk(4, 1)
+            rows = F.embedding(x, getattr(self, f"table{len(cache.keys) + 1}"))
+            x, k, v, q = (rows + cache.origin).flatten(0, 1).chunk(4, 1)
         else:
             h = self.norm(x)
-            change = h - memory.origin
-            x, q, k, v = x + memory.attended, self.query(h), self.key(change), self.value(change)
-        memory.keys.append(k)
-        memory.values.append(v)
-        if len(memory.keys) == 1:
+            change = h - cache.origin
+            x, q, k, v = x + cache.attended, self.query(h), self.key(change), self.value(change)
+        cache.keys.append(k)
+        cache.values.append(v)
+        if len(cache.keys) == 1:
             mixed = self.spread(self.score(q * k).sigmoid()) * v
         else:
-            exponents = self.exponents[1](q * k, self.exponents[0](q * memory.keys[0]), consume=True)
-            terms = exponents.clamp(-MOST_EXPONENT, MOST_EXPONENT).exp()
-            mixed = memory.values[0] / self.inverses[0](terms) + v / self.inverses[1](terms)
+            exponents = self.exponents[1](q * k, self.exponents[0](q * cache.keys[0]), consume=True)
+            terms = exponents.clamp(-MAX_EXPONENT, MAX_EXPONENT).exp()
+            mixed = cache.values[0] / self.inverses[0](terms) + v / self.inverses[1](terms)
         result: Tensor = self.mlp(self.proj(mixed, x, consume=True))
         return result
 
@@ -144,17 +152,17 @@ class Network(Constants):
         for name, tensor in tensors.items():
             self.constant(name, tensor)
 
-    def first(self, cond: Tensor, branches: int = 1) -> tuple[Tensor, list[Memory]]:
+    def first(self, cond: Tensor, branches: int = 1) -> tuple[Tensor, list[KeyValueCache]]:
         """`cond` is (branches * pixels, channels)."""
-        x, memories = F.layer_norm(self.project(cond), [self.norm.width], self.scale, self.shift, NORM_EPS), []
+        x, caches = F.layer_norm(self.project(cond), [self.norm.width], self.scale, self.shift, NORM_EPS), []
         for block in self.blocks:
-            x, memory = cast(Block, block).first(x, branches)
-            memories.append(memory)
-        return self.heads[0](self.norm(x)), memories
+            x, cache = cast(Block, block).first(x, branches)
+            caches.append(cache)
+        return self.heads[0](self.norm(x)), caches
 
-    def next(self, colour: int, previous_ids: Tensor, memories: list[Memory]) -> Tensor:
+    def next(self, colour: int, previous_ids: Tensor, caches: list[KeyValueCache]) -> Tensor:
         x = previous_ids
-        for block, memory in zip(self.blocks, memories, strict=True):
-            x = cast(Block, block).next(x, memory)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = cast(Block, block).next(x, cache)
         logits: Tensor = self.heads[colour](self.norm(x))
         return logits

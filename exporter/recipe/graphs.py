@@ -54,7 +54,7 @@ def graphs(model: RecipeModule, plan: Plan) -> list[Graph]:
                     f"At {axis}={most:,}, {port.name} would hold over {MAX_PORT_VALUES:,} values, "
                     f"too many to validate.\nDeclare the largest size that you need."
                 )
-    graph = Graph("forward", model, signature, plain=False, inputs=tuple(base[port.name] for port in inputs))
+    graph = Graph("forward", model, signature, lowerable=False, inputs=tuple(base[port.name] for port in inputs))
     verdict = _control_flow(model, graph, plan, ones={})
     suspects = tuple(f"{line} takes another path at {axis}=1." for axis, line in verdict.special_at_one.items())
     return [replace(graph, signature=replace(signature, max_rows=verdict.max_rows), suspects=suspects)]
@@ -64,7 +64,9 @@ def _control_flow(model: RecipeModule, graph: Graph, plan: Plan, ones: dict[str,
     """With some axes held at 1. A path that only such a size takes may hide more decisions, so it is followed too."""
     signature = replace(graph.signature, ranges=graph.signature.ranges | dict.fromkeys(ones, Range(1, 1, 1)))
     held = replace(graph, signature=signature, inputs=tuple(model.example(0, **ones).values()))
-    verdict = check_control_flow(held, {**model.recipe.axes, **dict.fromkeys(ones, (1, 1))}, plan.traced)
+    verdict = check_control_flow(
+        held, {**model.recipe.axes, **dict.fromkeys(ones, (1, 1))}, traced=not plan.can.follow_python_numbers
+    )
     max_rows = verdict.max_rows
     for axis in verdict.special_at_one:
         max_rows = _control_flow(model, graph, plan, ones | {axis: 1}).max_rows or max_rows

@@ -1,4 +1,4 @@
-"""The upsampler and the speaker look-up, as products: convolutions would run in TF32 on a GPU by default."""
+"""The upsampler and the speaker look-up, as matrix multiplications: a GPU would run convolutions in TF32."""
 
 from typing import cast
 

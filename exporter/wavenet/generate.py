@@ -1,16 +1,18 @@
 """Generation, with the loops and the sampler inside the graph.
 
-A past tap is known `dilation` steps ahead, so one product can serve that many steps, and its weights are read that much
-less often. Hence loops over ever shorter chunks nest around one step. Nothing is unrolled: a short body stays in cache.
+Making one sample at a time is slow because every weight is read from memory for a single row. But a tap with a delay
+of 64 is known 64 samples before it is needed, so one matrix multiplication can serve all 64, and its weights are read
+that much less often. Hence loops over ever shorter chunks nest around a single step:
 
-Each body takes (condition, uniform, variate, the early products of the loops around it) and returns (logits, choice,
-draw, those layers' inputs). These are (*turns, batch, channels), with an axis for each loop inside the body, so that
-the loops in between only slice and stack them. A body's state is the last draw, its own layers' histories, and those
-further in.
+    for each chunk of 64 samples:          multiply the taps of the layers whose early delays are all 64 or more
+        for each chunk of 16 in it:        the same for delays of 16 or more
+            for each chunk of 4 in that:   the same for delays of 4 or more
+                for each sample:           add the remaining taps, run the gates, and draw
+
+No loop is unrolled, since a short body stays in the processor's cache.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -18,148 +20,150 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from genexport.exporter.graph import Constants, Loop, Once, Plan
-from genexport.exporter.wavenet.stack import Layer, Stack, Taps, gated
+from genexport.exporter.wavenet.history import History, Shape
+from genexport.exporter.wavenet.loop_values import Layout, LoopInputs, LoopOutputs, LoopState, Tensors
+from genexport.exporter.wavenet.stack import Stack, Taps, gated
+from genexport.exporter.wavenet.state_row import StateRow
 from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
 
-# Up to this many bytes in a tap, starting another loop costs more than reading some taps again.
+# Up to this many bytes of weights for one tap, starting another loop costs more than reading some weights again.
 SMALL_TAP = 256 * 1024
 CHUNKS_IF_SMALL = (64, 16, 4)
 CHUNKS_IF_LARGE = (64, 16, 8, 4, 2)
-MOST_PIECES = 32  # of a history; each adds nodes, and so time to open the graph
-
-Tensors = list[Tensor]
-Shape = tuple[int, ...]
 
 
-def _take(items: Iterator[Tensor], count: int) -> Tensors:
-    return [next(items) for _ in range(count)]
+class Body(nn.Module):
+    """The body of a loop. This class turns the loop's flat lists into named structures for `run`, and back."""
 
-
-@dataclass(frozen=True)
-class History:
-    """How the body that covers `steps` samples keeps a layer's past inputs.
-
-    They are pieces shaped like that body's inputs, which move by renaming; or, if `whole`, one (span, batch, channels).
-    """
-
-    span: int
-    steps: int
-    whole: bool
-
-    @classmethod
-    def of(cls, layer: Layer, lengths: list[int]) -> "History":
-        """It goes to the longest chunk at whose start all the early taps' inputs are known, or else to the step."""
-        if layer.ahead is None:
-            return cls(layer.span, 1, whole=False)
-        steps = next(steps for steps in lengths if steps <= min(layer.ahead.delays))
-        aligned = all(delay % steps == 0 for delay in layer.ahead.delays)
-        # A chunk of one step is all that a call does, so its pieces would only be joined again.
-        return cls(layer.span, steps, whole=steps == 1 or not aligned or layer.span > MOST_PIECES * steps)
-
-    @property
-    def count(self) -> int:
-        return 1 if self.whole else self.span // self.steps
-
-    def tap(self, pieces: Tensors, delay: int, shape: Shape) -> Tensor:
-        if self.whole:
-            return pieces[0][-delay : self.steps - delay or None].reshape(*shape)
-        return pieces[-delay // self.steps]
-
-    def moved(self, pieces: Tensors, seen: Tensor, shape: Shape) -> Tensors:
-        if self.whole:
-            return [torch.cat([pieces[0][self.steps :], seen.reshape(self.steps, *shape[-2:])])]
-        return [*pieces[1:], seen]
-
-
-class Step(nn.Module):
-    """One draw. `served` lists the layers whose early products come as inputs, in their order there.
-
-    It keeps each layer's inputs as far back as the taps that are not early reach, one piece for each.
-    """
-
-    steps = 1
-    turns: Shape = ()
-
-    def __init__(self, stack: Stack, served: list[int]) -> None:
+    def __init__(self, layout: Layout, length: int, turns: Shape) -> None:
         super().__init__()
-        self.stack, self.served = stack, served
+        self.layout = layout
+        self.length = length  # how many samples one call makes
+        self.turns = turns  # how often each loop inside it turns, the outermost first
+
+    def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
+        raise NotImplementedError
 
     def forward(self, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        stack, (condition, uniform, variate, *halves) = self.stack, inputs
-        given, held = iter(halves), iter(state[1:])
-        products = {i: _take(given, stack.halves) for i in self.served}
-        x, seen, gates, pieces = self._embed(state[0]), [], [], []
-        for i, layer in enumerate(stack.each_layer()):
-            seen.append(x)
-            window = [*_take(held, max(layer.now.delays)), x]
-            taps = [window[-1 - delay] for delay in layer.now.delays]
-            gates.append(gated(layer.now(taps, pre=products[i]) if i in products else layer.now(taps, condition)))
-            pieces += window[1:]
-            x = layer(gates[-1], x)
-        logits = stack.head(gates)
-        choice = output.choose(stack.config, logits, uniform)
-        draw = output.value_of(stack.config, logits, choice, variate)
-        return [draw, *pieces], [logits, choice, draw, *(seen[i] for i in self.served)]
+        next_state, outputs = self.run(self.layout.state(state), self.layout.inputs(inputs))
+        return next_state.flat(), outputs.flat()
+
+
+class Step(Body):
+    """The innermost body, which makes one draw."""
+
+    def __init__(self, stack: Stack, layout: Layout) -> None:
+        super().__init__(layout, length=1, turns=())
+        self.stack = stack
+
+    def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
+        config = self.stack.config
+        x = self._embed(state.last_draw)
+        layer_inputs, gate_outputs, recent = [], [], {}
+        for i, layer in enumerate(self.stack.each_layer()):
+            layer_inputs.append(x)
+            window = [*state.recent[i], x]
+            recent[i] = window[1:]
+            taps = [window[-1 - delay] for delay in layer.late.delays]
+            if layer.early is None:
+                gate_input = layer.late(taps, inputs.condition)
+            else:
+                gate_input = layer.late(taps, added_to=inputs.early_sums[i])
+            gate_outputs.append(gated(gate_input))
+            x = layer(gate_outputs[-1], x)
+
+        logits = self.stack.head(gate_outputs)
+        choice = output.choose(config, logits, inputs.uniform)
+        draw = output.value_of(config, logits, choice, inputs.variate)
+        outputs = LoopOutputs(logits, choice, draw, {i: layer_inputs[i] for i in inputs.early_sums})
+        return LoopState(draw, blocks={}, recent=recent), outputs
 
     def _embed(self, draw: Tensor) -> Tensor:
         weight = self.stack.first.weight
-        return draw * weight if self.stack.config.scalar_input else F.embedding(draw.long().squeeze(1), weight)
+        if self.stack.config.scalar_input:
+            return draw * weight
+        return F.embedding(draw.long().squeeze(1), weight)
 
 
-class Chunk(nn.Module):
-    """Makes some layers' early products for `steps` samples, and then loops over `inner`."""
+class Chunk(Body):
+    """Multiplies the early taps of its own layers for `length` samples at once, and then loops over `inner`."""
 
-    def __init__(self, inner: "Chunk | Step", steps: int, width: int, layers: list[tuple[Taps, History]]) -> None:
+    def __init__(self, stack: Stack, inner: Body, length: int, histories: dict[int, History]) -> None:
+        """`histories` has one entry for each of its own layers."""
+        layout = Layout(
+            early_sum_counts={i: count for i, count in inner.layout.early_sum_counts.items() if i not in histories},
+            block_counts={i: history.block_count for i, history in histories.items()} | inner.layout.block_counts,
+            recent_counts=inner.layout.recent_counts,
+        )
+        super().__init__(layout, length, turns=(length // inner.length, *inner.turns))
+        self.histories = histories
+        self.inner_layout = inner.layout
+        self.block_shape = (*self.turns, -1, stack.config.residual_channels)
+        layers = list(stack.each_layer())
+        self.early_taps = nn.ModuleDict({str(i): cast(Taps, layers[i].early) for i in histories})
+        self.loop = Loop(inner) if length > 1 else Once(inner)
+
+    def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
+        early_sums = dict(inputs.early_sums)
+        for i, history in self.histories.items():
+            early = cast(Taps, self.early_taps[str(i)])
+            taps = [history.tap(state.blocks[i], delay, self.block_shape) for delay in early.delays]
+            early_sums[i] = early(taps, inputs.condition)
+
+        inner_blocks = {i: state.blocks[i] for i in self.inner_layout.block_counts}
+        flat_state, flat_outputs = self.loop(
+            replace(state, blocks=inner_blocks).flat(), replace(inputs, early_sums=early_sums).flat()
+        )
+        next_state = self.inner_layout.state(flat_state)
+        outputs = self.inner_layout.outputs(flat_outputs)
+
+        own_blocks = {}
+        for i, history in self.histories.items():
+            own_blocks[i] = history.advanced(state.blocks[i], outputs.layer_inputs.pop(i), self.block_shape)
+        next_state.blocks = own_blocks | next_state.blocks
+        return next_state, outputs
+
+
+class DecodedChunk(Constants):
+    """The outermost body. It runs the longest chunk, and turns that chunk's draws into audio.
+
+    Its state is the last audio sample, followed by the chunk's state.
+    """
+
+    deemphasis: Tensor
+
+    def __init__(self, chunk: Body, config: WaveNetConfig) -> None:
         super().__init__()
-        self.taps, self.histories = nn.ModuleList(taps for taps, _ in layers), [history for _, history in layers]
-        self.turns: Shape = (steps // inner.steps, *inner.turns)
-        self.steps: int = steps
-        self.shape = (*self.turns, -1, width)
-        self.loop = Loop(inner) if steps > 1 else Once(inner)
+        self.chunk = chunk
+        self.config = config
+        # The filter y[n] = x[n] + a * y[n - 1] for a whole chunk, as a matrix to multiply (last y, x[0], x[1], ...) by.
+        lags = torch.arange(1, chunk.length + 1)[:, None] - torch.arange(chunk.length + 1)
+        self.constant("deemphasis", torch.where(lags >= 0, config.deemphasis ** lags.double().abs(), 0.0))
 
-    def forward(self, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        held, scanned = iter(state[1:]), list(inputs)
-        kept = [(history, _take(held, history.count)) for history in self.histories]
-        for taps, (history, pieces) in zip(cast(Iterable[Taps], self.taps), kept, strict=True):
-            scanned += taps([history.tap(pieces, delay, self.shape) for delay in taps.delays], inputs[0])
-        (draw, *further_in), outputs = self.loop([state[0], *held], scanned)
-        passed_on, next_state = len(outputs) - len(kept), [draw]
-        for (history, pieces), seen in zip(kept, outputs[passed_on:], strict=True):
-            next_state += history.moved(pieces, seen, self.shape)
-        return [*next_state, *further_in], outputs[:passed_on]
+    def forward(self, state: Tensors, flat_inputs: Tensors) -> tuple[Tensors, Tensors]:
+        last_audio, *chunk_state = state
+        inputs = self.chunk.layout.inputs(flat_inputs)
+        next_state, outputs = self.chunk.run(self.chunk.layout.state(chunk_state), inputs)
 
-
-class Decoded(Constants):
-    """The outermost body. It returns audio, draws, choices and log-probabilities. The last audio starts its state."""
-
-    emphasis: Tensor
-
-    def __init__(self, inner: Chunk, config: WaveNetConfig) -> None:
-        super().__init__()
-        self.inner, self.config = inner, config
-        # y[n] = x[n] + a * y[n - 1] for all the steps, as a product with (last y, x[0], x[1], ...)
-        lags = torch.arange(1, inner.steps + 1)[:, None] - torch.arange(inner.steps + 1)
-        self.constant("emphasis", torch.where(lags >= 0, config.deemphasis ** lags.double().abs(), 0.0))
-
-    def forward(self, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        config, variate = self.config, inputs[2]
-        carried, (logits, choices, draws) = self.inner(state[1:], inputs)
-        audio = output.expand(config, draws).reshape(self.inner.steps, -1)
-        if config.deemphasis:
-            audio = torch.matmul(self.emphasis, torch.cat([state[0].reshape(1, -1), audio]))
-        log_probs = output.log_probability(config, logits, choices, variate)
-        return [audio[-1:].reshape(-1, 1), *carried], [audio, draws, choices, log_probs]
+        audio = output.expand(self.config, outputs.draw).reshape(self.chunk.length, -1)
+        if self.config.deemphasis:
+            audio = torch.matmul(self.deemphasis, torch.cat([last_audio.reshape(1, -1), audio]))
+        log_probs = output.log_probability(self.config, outputs.logits, outputs.choice, inputs.variate)
+        last_audio = audio[-1:].reshape(-1, 1)
+        return [last_audio, *next_state.flat()], [audio, outputs.draw, outputs.choice, log_probs]
 
 
 def _chunk_lengths(config: WaveNetConfig, plan: Plan) -> list[int]:
     """Longest first."""
-    if plan.host_loop:
+    if not plan.can.loop:
         return [1]
-    small = config.residual_channels * config.gate_channels * (1 if plan.fused("int8") else 4) <= SMALL_TAP
-    *longer, shortest = CHUNKS_IF_SMALL if small else CHUNKS_IF_LARGE
-    return [*(steps for steps in longer if steps <= max(config.dilations)), shortest]
+    bytes_per_weight = 1 if plan.precision == "int8" and plan.can.multiply_in_int8 else 4
+    tap_bytes = config.residual_channels * config.gate_channels * bytes_per_weight
+    *longer, shortest = CHUNKS_IF_SMALL if tap_bytes <= SMALL_TAP else CHUNKS_IF_LARGE
+    useful = [length for length in longer if length <= max(config.dilations)]
+    return [*useful, shortest]
 
 
 class Generate(nn.Module):
@@ -167,44 +171,80 @@ class Generate(nn.Module):
 
     def __init__(self, eager: WaveNet, plan: Plan) -> None:
         super().__init__()
-        lengths = _chunk_lengths(eager.config, plan)
-        self.stack = stack = Stack(eager, plan, ahead_from=lengths[-1])
-        layers = list(stack.each_layer())
-        self.histories = histories = [History.of(layer, lengths) for layer in layers]
-        early = {i: layer.ahead for i, layer in enumerate(layers) if layer.ahead is not None}
-        self.served = served = sorted(early, key=lambda i: -histories[i].steps)
-        body: Chunk | Step = Step(stack, served)
-        self.shapes: dict[int, Shape] = {}
-        for steps in reversed(lengths):
-            ours = [(early[i], histories[i]) for i in served if histories[i].steps == steps]
-            body = Chunk(body, steps, stack.config.residual_channels, ours)
-            self.shapes[steps] = body.shape
-        self.stride, self.turns = body.steps, body.turns
-        decoded = Decoded(cast(Chunk, body), stack.config)
-        self.loop = Once(decoded) if plan.host_loop else Loop(decoded, long_state=True)
+        chunk_lengths = _chunk_lengths(eager.config, plan)
+        self.stack = Stack(eager, plan, early_from=chunk_lengths[-1])
+        layers = list(self.stack.each_layer())
+        self.histories = [History.of(layer, chunk_lengths) for layer in layers]
+
+        # Each chunk appends its layers to the lists that it is given, so the outermost chunk's layers come first.
+        early_layers = [i for i, layer in enumerate(layers) if layer.early is not None]
+        early_layers.sort(key=lambda i: -self.histories[i].chunk_length)
+        step_layout = Layout(
+            early_sum_counts=dict.fromkeys(early_layers, self.stack.gate_parts),
+            block_counts={},
+            recent_counts={i: layer.late_reach for i, layer in enumerate(layers)},
+        )
+        body: Body = Step(self.stack, step_layout)
+        self.block_shapes: dict[int, Shape] = {}  # by chunk length
+        for length in reversed(chunk_lengths):
+            histories = {i: self.histories[i] for i in early_layers if self.histories[i].chunk_length == length}
+            body = Chunk(self.stack, body, length, histories)
+            self.block_shapes[length] = body.block_shape
+
+        self.stride = body.length
+        self.turns = body.turns
+        self.layout = body.layout
+        outermost = DecodedChunk(body, eager.config)
+        self.loop = Loop(outermost, long_state=True) if plan.can.loop else Once(outermost)
 
     def forward(self, condition: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:
-        config, batch = self.stack.config, noise.size(1)
-        fresh, (draw, filtered), histories = self.stack.unpack(state, [kept.count for kept in self.histories])
-        pieces = []
-        for i in self.served:
-            kept = self.histories[i]
-            pieces += histories[i] if kept.whole else [x.reshape(*self.shapes[kept.steps]) for x in histories[i]]
-        for layer, history in zip(self.stack.each_layer(), histories, strict=True):
-            if reach := max(layer.now.delays):
-                pieces += [x.squeeze(0) for x in torch.cat(history)[-reach:].chunk(reach)]
-        inputs = [
-            x.reshape(-1, *self.turns, batch, x.size(2)) for x in (self.stack.intake(condition), *noise.chunk(2, 2))
-        ]
-        (filtered, draw, *pieces), outputs = self.loop([filtered, draw + float(config.first_draw), *pieces], inputs)
+        config = self.stack.config
+        batch = noise.size(1)
+        silence = float(config.first_draw)
+        row = StateRow.unpacked(state, self.stack, [history.block_count for history in self.histories])
+        blocks = self._blocks_of(row)
+        recent = self._recent_inputs_of(row)
 
-        held = iter(pieces)
-        for i in self.served:
-            histories[i] = [x.reshape(-1, batch, config.residual_channels) for x in _take(held, len(histories[i]))]
-        for i, layer in enumerate(self.stack.each_layer()):
-            recent = _take(held, max(layer.now.delays))
-            if layer.ahead is None:  # no chunk has a longer copy
-                histories[i] = [x.unsqueeze(0) for x in recent]
-        audio, *drawn = (y.reshape(-1, batch) for y in outputs)
-        next_state = self.stack.pack(fresh, [draw - float(config.first_draw), filtered], histories)
-        return (audio / config.gain).clamp(-1.0, 1.0), *drawn, next_state
+        # (samples, batch, channels) -> (chunks, *turns, batch, channels)
+        per_sample = (self.stack.prepare_condition(condition), *noise.chunk(2, 2))
+        condition, uniform, variate = (x.reshape(-1, *self.turns, batch, x.size(2)) for x in per_sample)
+        inputs = LoopInputs(condition, uniform, variate, early_sums={})
+        start = LoopState(row.last_draw + silence, blocks, recent)
+        (last_audio, *flat_end), outputs = self.loop([row.last_audio, *start.flat()], inputs.flat())
+        end = self.layout.state(flat_end)
+
+        histories = self._histories_of(end, batch)
+        audio, draws, choices, log_probs = (y.reshape(-1, batch) for y in outputs)
+        next_state = StateRow(row.fresh, end.last_draw - silence, last_audio, histories).packed()
+        return (audio / config.gain).clamp(-1.0, 1.0), draws, choices, log_probs, next_state
+
+    def _blocks_of(self, row: StateRow) -> dict[int, Tensors]:
+        """The histories that early taps read, each block shaped like the inputs of its chunk."""
+        blocks = {}
+        for i in self.layout.block_counts:
+            history = self.histories[i]
+            if history.unsplit:
+                blocks[i] = row.histories[i]
+            else:
+                shape = self.block_shapes[history.chunk_length]
+                blocks[i] = [block.reshape(*shape) for block in row.histories[i]]
+        return blocks
+
+    def _recent_inputs_of(self, row: StateRow) -> dict[int, Tensors]:
+        """The last few samples of each history, which late taps read."""
+        recent: dict[int, Tensors] = {}
+        for i, count in self.layout.recent_counts.items():
+            recent[i] = []
+            if count:
+                last_samples = torch.cat(row.histories[i])[-count:]
+                recent[i] = [sample.squeeze(0) for sample in last_samples.chunk(count)]
+        return recent
+
+    def _histories_of(self, state: LoopState, batch: int) -> list[Tensors]:
+        """Each layer's past inputs, as a StateRow holds them."""
+        channels = self.stack.config.residual_channels
+        histories = {i: [block.reshape(-1, batch, channels) for block in blocks] for i, blocks in state.blocks.items()}
+        for i, samples in state.recent.items():
+            if i not in histories:  # the layer has no early taps, so its recent inputs are its whole history
+                histories[i] = [sample.unsqueeze(0) for sample in samples]
+        return [histories[i] for i in sorted(histories)]

@@ -19,5 +19,5 @@ def graphs(model: WaveNet, plan: Plan) -> list[Graph]:
         note_rest(forward.stack, condition)
         note_rest(generate.stack, condition)
     modules = {"condition": Condition(exact), "forward": forward, "generate": generate}
-    ports = signatures(vars(model.config), plan.max_batch, generate.stride, plan.host_loop)
+    ports = signatures(vars(model.config), plan.max_batch, generate.stride, host_loop=not plan.can.loop)
     return [Graph(name, module, ports[name]) for name, module in modules.items()]

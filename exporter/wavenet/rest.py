@@ -1,4 +1,4 @@
-"""What a centred reduction needs to know of a WaveNet: each product's input in a pause, and which are delicate."""
+"""What a centred reduction needs to know of a WaveNet: each Affine's input in a pause, and which are delicate."""
 
 import numpy as np
 import torch
@@ -28,15 +28,19 @@ def note_rest(stack: Stack, condition: Tensor) -> None:
     """With a constant condition and silent input, all of a layer's taps see the same vector, so one pass finds it."""
     silence = output.as_input(stack.config, torch.tensor([float(stack.config.first_draw)]))
     with noting_rest(stack):
-        x, condition, gates = stack.first(silence), stack.intake(condition), []
+        x = stack.first(silence)
+        condition = stack.prepare_condition(condition)
+        gate_outputs = []
         for layer in stack.each_layer():
-            taps = [x] * len(layer.now.delays)
-            if layer.ahead is None:
-                gates.append(gated(layer.now(taps, condition)))
+            late_taps = [x] * len(layer.late.delays)
+            if layer.early is None:
+                gate_input = layer.late(late_taps, condition)
             else:
-                gates.append(gated(layer.now(taps, pre=layer.ahead([x] * len(layer.ahead.delays), condition))))
-            x = layer(gates[-1], x)
-        stack.head(gates)
+                early_sum = layer.early([x] * len(layer.early.delays), condition)
+                gate_input = layer.late(late_taps, added_to=early_sum)
+            gate_outputs.append(gated(gate_input))
+            x = layer(gate_outputs[-1], x)
+        stack.head(gate_outputs)
     for part in [stack.hidden, *stack.layers[:DELICATE_LAYERS].modules()]:
         if isinstance(part, Affine):
             part.delicate = True

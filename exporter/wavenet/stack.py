@@ -1,8 +1,14 @@
-"""The residual stack with every scale and bias folded away, as products over (rows, channels)."""
+"""WaveNet's residual stack as plain matrix multiplications over (rows, channels).
+
+A dilated convolution multiplies a few of a layer's inputs by a matrix each, and adds the results. Each of those inputs
+is a tap, named by its delay: with three taps and dilation 4, the delays are 8, 4 and 0 samples.
+
+When one sample is generated at a time, starting an operation costs as much as doing it. So every bias and scale is
+folded into the weights here, which leaves as few operations as possible.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import cast
 
 import torch
@@ -12,21 +18,25 @@ from torch.nn import functional as F
 from genexport.exporter.graph import Affine, Constants, Plan, Rows
 from genexport.reference.wavenet.layers import CausalConv1d, ResidualConv1dGLU
 from genexport.reference.wavenet.model import WaveNet
-from genexport.runtime.wavenet.signatures import STATE_EXTRAS
 
 HALF = math.sqrt(0.5)
 RESCALED_EVERY = 4
 
-# A layer's pre-activation: the tanh and sigmoid halves, as two tensors or side by side in one.
-Pre = list[Tensor]
+# The input of a layer's gate: its tanh and sigmoid halves, as two tensors or side by side in one.
+GateInput = list[Tensor]
 
 
 def _growth(layer: int) -> float:
-    """Each layer should scale the stream by sqrt(1/2). That waits for several layers, but not until fp16 overflows."""
+    """How much larger our residual stream is than the eager model's, at this layer's input.
+
+    The eager model scales the stream by sqrt(1/2) at each layer. We catch up only every few layers, which saves an
+    operation in the others and is still often enough for fp16 not to overflow.
+    """
     return float(2 ** (layer % RESCALED_EVERY / 2))
 
 
 def _matrix(conv: nn.Module, tap: int = 0) -> Tensor:
+    """(inputs, outputs)"""
     return cast(CausalConv1d, conv).kernel()[:, :, tap].T
 
 
@@ -34,14 +44,14 @@ def _bias(conv: nn.Module) -> Tensor:
     return cast(Tensor, conv.bias)
 
 
-def gated(pre: Pre) -> Tensor:
-    value, gate = pre if len(pre) == 2 else pre[0].chunk(2, 1)
+def gated(gate_input: GateInput) -> Tensor:
+    value, gate = gate_input if len(gate_input) == 2 else gate_input[0].chunk(2, 1)
     return value.tanh() * gate.sigmoid()
 
 
-def _halves(plan: Plan) -> int:
-    """Apart, each half of a pre-activation can have its activation fused."""
-    return 2 if plan.fused("fp32") else 1
+def _gate_parts(plan: Plan) -> int:
+    """How many tensors a GateInput has. Multiplied apart, each half can have its own activation fused."""
+    return 2 if plan.can.fuse_activations and plan.precision == "fp32" else 1
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -52,11 +62,16 @@ def _conditioning(layer: ResidualConv1dGLU) -> list[CausalConv1d]:
     return [conv for conv in (layer.conv1x1c, layer.conv1x1g) if conv is not None]
 
 
-class Intake(Constants):
-    """Prepares the condition for the layers: a constant channel is added, which brings each its bias for free.
+def _condition_weights(layer: ResidualConv1dGLU) -> Tensor:
+    return torch.cat([_matrix(conv) for conv in _conditioning(layer)])
 
-    A compiled step has its biases free anyway, and int8 is too coarse for that channel. In int8 the condition shares
-    its scales with the taps, so each channel is multiplied by what makes its weights as large as theirs.
+
+class PrepareCondition(Constants):
+    """Changes the condition once, in a way that makes every layer cheaper or more exact.
+
+    Where a bias costs an operation, a channel of ones is added, and each layer's bias becomes a row of its weights.
+    int8 is too coarse for that channel. There the condition shares its scales with the taps, so each of its channels is
+    multiplied by what makes its weights as large as theirs.
     """
 
     balance: Tensor
@@ -64,150 +79,164 @@ class Intake(Constants):
     def __init__(self, layers: Sequence[ResidualConv1dGLU], plan: Plan) -> None:
         super().__init__()
         self.balances = plan.precision == "int8"
-        self.extends = not (self.balances or plan.host_loop)
+        self.adds_ones = not self.balances and not plan.can.fuse_biases
         if self.balances:
-            weights = torch.cat([self._weights(layer) for layer in layers], 1)
+            weights = torch.cat([_condition_weights(layer) for layer in layers], 1)
             taps = torch.stack([layer.conv.kernel() / _growth(i) for i, layer in enumerate(layers)])
             ratios = (weights.square().mean(1) / taps.square().mean()).sqrt()
             self.constant("balance", ratios.nan_to_num(1.0).clamp(1e-6, 1e6))
 
-    @staticmethod
-    def _weights(layer: ResidualConv1dGLU) -> Tensor:
-        return torch.cat([_matrix(conv) for conv in _conditioning(layer)])
-
-    def matrix(self, layer: ResidualConv1dGLU, bias: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A layer's weights for the prepared condition, and its bias if they leave it out."""
-        weights = self._weights(layer)
-        if self.extends:
+    def weights_and_bias(self, layer: ResidualConv1dGLU, bias: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A layer's weights for the prepared condition, and its bias unless those weights include it."""
+        weights = _condition_weights(layer)
+        if self.adds_ones:
             return torch.cat([weights, bias[None]]), None
-        return weights / self.balance[:, None] if self.balances else weights, bias
+        if self.balances:
+            return weights / self.balance[:, None], bias
+        return weights, bias
 
     def forward(self, condition: Tensor) -> Tensor:
-        if self.extends:
+        if self.adds_ones:
             return F.pad(condition, (0, 1), value=1.0)
-        return condition * self.balance if self.balances else condition
+        if self.balances:
+            return condition * self.balance
+        return condition
 
 
 class Taps(nn.Module):
-    """One product towards a pre-activation: of some taps, by delay, and of the condition if its matrix is given.
+    """Part of a gate's input, as one matrix multiplication: of some taps, and perhaps of the condition.
 
-    An input that stays within the few columns of an orthonormal `basis` is first reduced to its coordinates there.
+    If the taps are known to lie in the span of a few orthonormal vectors, `basis`, they are first reduced to their
+    coordinates there, which makes the weights that much smaller.
     """
 
     def __init__(
         self,
-        taps: dict[int, Tensor],
-        condition: Tensor | None,
+        weights_by_delay: dict[int, Tensor],
+        condition_weights: Tensor | None,
         bias: Tensor | None,
         basis: Tensor | None,
         plan: Plan,
         exact: bool,
     ) -> None:
         super().__init__()
-        self.delays = list(taps)
-        self.narrow = None if basis is None else Affine(torch.block_diag(*[basis] * len(taps)), exact=True)
-        matrices = [tap if basis is None else basis.T @ tap for tap in taps.values()]
-        weights = torch.cat(matrices if condition is None else [condition, *matrices]).chunk(_halves(plan), 1)
-        biases = [None] * len(weights) if bias is None else bias.chunk(len(weights))
-        half = partial(Affine, exact=exact, rows=Rows.FEW if condition is None else Rows.MANY)
-        self.halves = nn.ModuleList(map(half, weights, biases))
+        self.delays = list(weights_by_delay)
+        matrices = list(weights_by_delay.values())
+        self.to_coordinates = None
+        if basis is not None:
+            self.to_coordinates = Affine(torch.block_diag(*[basis] * len(matrices)), exact=True)
+            matrices = [basis.T @ matrix for matrix in matrices]
+        if condition_weights is not None:
+            matrices.insert(0, condition_weights)
 
-    def forward(self, taps: list[Tensor], condition: Tensor | None = None, pre: Pre | None = None) -> Pre:
-        terms = taps if self.narrow is None else [self.narrow(_joined(taps))]
-        x = _joined(terms if condition is None else [condition, *terms])
-        return [half(x, pre[i] if pre else None, consume=True) for i, half in enumerate(self.halves)]
+        weights = torch.cat(matrices).chunk(_gate_parts(plan), 1)
+        biases = [None] * len(weights) if bias is None else bias.chunk(len(weights))
+        rows = Rows.FEW if condition_weights is None else Rows.MANY
+        self.parts = nn.ModuleList(
+            Affine(part_weights, part_bias, exact=exact, rows=rows)
+            for part_weights, part_bias in zip(weights, biases, strict=True)
+        )
+
+    def forward(
+        self, taps: list[Tensor], condition: Tensor | None = None, added_to: GateInput | None = None
+    ) -> GateInput:
+        if self.to_coordinates is not None:
+            taps = [self.to_coordinates(_joined(taps))]
+        x = _joined(taps if condition is None else [condition, *taps])
+        return [part(x, added_to[i] if added_to else None, consume=True) for i, part in enumerate(self.parts)]
 
 
 class Layer(nn.Module):
-    """One gated layer. It reads (stream - `offset`) * `_growth(index)`, where the offset sums all biases so far.
+    """One gated layer. Its input is (the eager stream - `offset`) * `_growth(index)`; `offset` sums all biases so far.
 
-    Taps with a delay of `ahead_from` or more take the condition into a product of their own, which can be made early.
+    Taps with a delay of `early_from` or more are known well before they are needed. They and the condition form
+    `early`, which can be computed for several samples at once. The other taps form `late`.
     """
 
     def __init__(
         self,
         eager: ResidualConv1dGLU,
-        intake: Intake,
+        prepare_condition: PrepareCondition,
         offset: Tensor,
         basis: Tensor | None,
         index: int,
-        ahead_from: float,
+        early_from: float,
         plan: Plan,
         last: bool,
     ) -> None:
         super().__init__()
-        self.dilation, self.span = eager.conv.dilation, eager.conv.span
-        taps = {delay: _matrix(eager.conv, k) for k, delay in enumerate(range(self.span, -1, -self.dilation))}
-        bias = _bias(eager.conv) + sum(offset @ tap for tap in taps.values())
+        self.dilation = eager.conv.dilation
+        self.span = eager.conv.span  # the longest delay
+        delays = range(self.span, -1, -self.dilation)
+        weights = {delay: _matrix(eager.conv, tap) for tap, delay in enumerate(delays)}
+        bias = _bias(eager.conv) + sum(offset @ matrix for matrix in weights.values())
         bias = bias + sum(conv.bias for conv in _conditioning(eager) if conv.bias is not None)
-        condition, own_bias = intake.matrix(eager, bias)
-        late = {delay: tap / _growth(index) for delay, tap in taps.items()}
-        early = {delay: late.pop(delay) for delay in taps if delay >= ahead_from}
-        # Most of a lower precision's error would come from rounding the samples themselves, in the first layer.
-        product = partial(Taps, basis=basis, plan=plan, exact=index == 0)
-        self.ahead = product(early, condition, None) if early else None
-        self.now = product(late, None if early else condition, own_bias)
-        self.out = None if last else Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1), rows=Rows.BOUNDED)
-        self.keep = 1.0 if (index + 1) % RESCALED_EVERY else 0.5 ** (RESCALED_EVERY / 2)
+        condition_weights, late_bias = prepare_condition.weights_and_bias(eager, bias)
 
-    def forward(self, z: Tensor, x: Tensor) -> Tensor:
+        early = {delay: weights[delay] / _growth(index) for delay in delays if delay >= early_from}
+        late = {delay: weights[delay] / _growth(index) for delay in delays if delay < early_from}
+        # Most of a lower precision's error would come from rounding the samples themselves, in the first layer.
+        exact = index == 0
+        self.early = Taps(early, condition_weights, None, basis, plan, exact) if early else None
+        self.late = Taps(late, None if early else condition_weights, late_bias, basis, plan, exact)
+
+        self.residual = None
+        if not last:
+            self.residual = Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1), rows=Rows.BOUNDED)
+        catches_up = (index + 1) % RESCALED_EVERY == 0
+        self.stream_scale = 0.5 ** (RESCALED_EVERY / 2) if catches_up else 1.0
+
+    @property
+    def late_reach(self) -> int:
+        """The longest delay among the late taps."""
+        return max(self.late.delays)
+
+    def forward(self, gate_output: Tensor, x: Tensor) -> Tensor:
         """The next layer's input, from this one's gate output and input."""
-        return x if self.out is None else cast(Tensor, self.out(z, x, keep=self.keep))
+        if self.residual is None:
+            return x
+        return cast(Tensor, self.residual(gate_output, x, keep=self.stream_scale))
 
 
 class Stack(Constants):
-    """The folded weights, and the layout of the state."""
+    """All the folded weights."""
 
-    offsets: Tensor
+    offsets: Tensor  # (layers, channels): what each layer's input lacks of the eager stream
 
-    def __init__(self, eager: WaveNet, plan: Plan, ahead_from: float = math.inf) -> None:
+    def __init__(self, eager: WaveNet, plan: Plan, early_from: float = math.inf) -> None:
         super().__init__()
-        self.config = config = eager.config
-        self.halves = _halves(plan)
-        layers = cast(Sequence[ResidualConv1dGLU], eager.conv_layers)
+        self.config = eager.config
+        self.gate_parts = _gate_parts(plan)
+        eager_layers = cast(Sequence[ResidualConv1dGLU], eager.conv_layers)
         offsets = [_bias(eager.first_conv)]
-        for layer in layers[:-1]:
+        for layer in eager_layers[:-1]:
             offsets.append((offsets[-1] + _bias(layer.conv1x1_out)) * HALF)
-        self.first, self.intake = Affine(_matrix(eager.first_conv), exact=True), Intake(layers, plan)
-        # From a scalar input, the first layer sees only multiples of one vector, and before time 0 of the offset.
-        plane = torch.linalg.qr(torch.stack([_matrix(eager.first_conv)[0], offsets[0]], 1)).Q
-        bases = [plane if config.scalar_input else None] + [None] * (len(layers) - 1)
-        self.layers = nn.ModuleList(
-            Layer(layer, self.intake, offsets[i], bases[i], i, ahead_from, plan, last=layer is layers[-1])
-            for i, layer in enumerate(layers)
-        )
-        self.spans = [layer.conv.span for layer in layers]
         self.constant("offsets", torch.stack([offset * _growth(i) for i, offset in enumerate(offsets)]))
 
-        skips = list(zip((layer.conv1x1_skip for layer in layers), config.skip_scales, strict=True))
+        self.first = Affine(_matrix(eager.first_conv), exact=True)
+        self.prepare_condition = PrepareCondition(eager_layers, plan)
+        # From a scalar input, the first layer sees only multiples of one vector, and before time 0 of the offset.
+        plane = torch.linalg.qr(torch.stack([_matrix(eager.first_conv)[0], offsets[0]], 1)).Q
+        self.layers = nn.ModuleList()
+        for i, layer in enumerate(eager_layers):
+            basis = plane if i == 0 and self.config.scalar_input else None
+            last = layer is eager_layers[-1]
+            self.layers.append(Layer(layer, self.prepare_condition, offsets[i], basis, i, early_from, plan, last))
+
+        # All skip connections are one multiplication, of every layer's gate output side by side.
+        skips = list(zip((layer.conv1x1_skip for layer in eager_layers), self.config.skip_scales, strict=True))
+        skip_weights = torch.cat([_matrix(conv) * scale for conv, scale in skips])
         skip_bias = torch.stack([_bias(conv) * scale for conv, scale in skips]).sum(0)
-        self.skip = Affine(torch.cat([_matrix(conv) * scale for conv, scale in skips]), skip_bias, rows=Rows.MANY)
-        hidden, logits = eager.last_conv_layers[1], eager.last_conv_layers[3]
+        self.skip = Affine(skip_weights, skip_bias, rows=Rows.MANY)
+        _, hidden, _, logits = eager.last_conv_layers
         self.hidden = Affine(_matrix(hidden), _bias(hidden))
         self.logits = Affine(_matrix(logits), _bias(logits), exact=True)
 
     def each_layer(self) -> Iterator[Layer]:
         return (cast(Layer, layer) for layer in self.layers)
 
-    def head(self, gates: list[Tensor]) -> Tensor:
-        logits: Tensor = self.logits(self.hidden(self.skip(torch.cat(gates, 1)).relu()).relu())
+    def head(self, gate_outputs: list[Tensor]) -> Tensor:
+        """The logits, from every layer's gate output."""
+        skipped = self.skip(torch.cat(gate_outputs, 1)).relu()
+        logits: Tensor = self.logits(self.hidden(skipped).relu())
         return logits
-
-    def unpack(self, state: Tensor, counts: list[int]) -> tuple[Tensor, list[Tensor], list[list[Tensor]]]:
-        """State (batch, size) -> whether each row is fresh, the extras, and each layer's history.
-
-        A history comes in its count of pieces, each (steps, batch, channels).
-        """
-        width, lengths = self.config.residual_channels, [s // n for s, n in zip(self.spans, counts, strict=True)]
-        sizes = [length * width for length, count in zip(lengths, counts, strict=True) for _ in range(count)]
-        parts = state.split([1] * (1 + STATE_EXTRAS) + sizes, 1)
-        fresh, rest, histories = 1.0 - parts[0], iter(parts[1 + STATE_EXTRAS :]), []
-        for i, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-            # Before time 0 the true stream is zero, so ours is minus the offset.
-            start = fresh * self.offsets[i : i + 1]
-            histories.append([next(rest).reshape(-1, length, width).permute(1, 0, 2) - start for _ in range(count)])
-        return fresh, [parts[1 + i] for i in range(STATE_EXTRAS)], histories
-
-    def pack(self, fresh: Tensor, extras: list[Tensor], histories: list[list[Tensor]]) -> Tensor:
-        pieces = (piece.permute(1, 0, 2).flatten(1, 2) for history in histories for piece in history)
-        return torch.cat([fresh * 0.0 + 1.0, *extras, *pieces], 1)

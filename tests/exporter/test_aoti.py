@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import genexport
-from genexport.exporter.graph import Plan
+from genexport.exporter.graph import Capabilities, Plan
 from genexport.exporter.pixelloss.graphs import graphs
 from support import HEAD, HEADS, SPEAKERS, WAVENETS, assert_conforms, edit_manifest, random_head
 
@@ -33,7 +33,7 @@ def test_a_package_for_another_machine_is_refused(copied, change, cause):
 
 def test_for_cuda_a_pixel_out_of_range_gives_nan_and_no_bad_index():
     head, random = random_head(0), torch.Generator().manual_seed(0)
-    guarded = graphs(head, Plan(survives_bad_indices=False))[0].module
+    guarded = graphs(head, Plan(can=Capabilities(survive_bad_indices=False)))[0].module
     target, cond = torch.zeros(4, 3), torch.randn(4, head.config.c_channels, generator=random)
     target[1, 0], target[3, 2] = -3, 3
     with torch.no_grad():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import genexport
-from genexport.exporter.wavenet import forward, generate
+from genexport.exporter.wavenet import forward, generate, history
 from genexport.reference import PixelLoss
 from genexport.validation.checks.purity import onnx_nodes
 from support import (
@@ -82,8 +82,8 @@ def test_both_nestings_with_dilations_past_the_chunk(tmp_path, monkeypatch, kern
 
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])
-def test_histories_too_long_to_cut_into_pieces(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(generate, "MOST_PIECES", 2)
+def test_histories_too_long_to_cut_into_blocks(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(history, "MAX_BLOCKS", 2)
     model = random_wavenet(0, layers=8, stacks=1, kernel_size=3, upsample_scales=(5, 5, 11))
     assert_generates_like_eager(model, genexport.export("wavenet", model, format, tmp_path))
 

@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional as F
 
 from genexport.exporter.formats.onnx import lowering
-from genexport.exporter.formats.onnx.operators import OPERATORS, UnsupportedCallError
+from genexport.exporter.formats.onnx.operators import OPERATORS
+from genexport.exporter.formats.onnx.scope import Scope, UnsupportedCallError
 from genexport.exporter.graph import Graph
 from genexport.runtime.bundle.signature import BATCH, Port, Range, Signature
 
@@ -153,13 +154,13 @@ def test_a_call_gives_what_pytorch_gives(name):
 
 
 def test_those_calls_cover_the_table(monkeypatch):
-    used, record = set(), lowering.Scope.call
+    used, record = set(), Scope.call
 
     def noting(scope, name, *arguments, **keywords):
         used.add(name)
         return record(scope, name, *arguments, **keywords)
 
-    monkeypatch.setattr(lowering.Scope, "call", noting)
+    monkeypatch.setattr(Scope, "call", noting)
     for function in CALLS.values():
         lowered(function)
     assert used == OPERATORS.keys()

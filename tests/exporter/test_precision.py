@@ -9,7 +9,7 @@ import torch
 import genexport
 from genexport.exporter.formats.onnx.writer import onnx_bytes
 from genexport.exporter.graph import Affine, Graph, Plan, Rows
-from genexport.exporter.precision import Int8Product, Reduction, lowered, reduced
+from genexport.exporter.precision import Int8MatMul, Reduction, lowered, reduced
 from genexport.exporter.wavenet.graphs import graphs
 from genexport.reference.checkpoints.loader import Source
 from genexport.reference.pixelloss.loader import PixelLossLoader
@@ -169,7 +169,7 @@ def test_random_wavenets_pass_centred(tmp_path, monkeypatch, seed):
 @pytest.mark.parametrize("inputs", [1, 7, 336])
 def test_integer_products_cannot_saturate_16_bit_sums(inputs):
     weight = torch.rand(inputs, 500, generator=torch.Generator().manual_seed(0)) - 0.2
-    product = Int8Product(weight, Rows.MANY)
+    product = Int8MatMul(weight, Rows.MANY)
     pairs = product.levels.int().reshape(-1, 2, 500).sum(1)
     assert pairs.abs().max() * 255 < 2**15
     torch.testing.assert_close(product(torch.eye(inputs)), weight, atol=1.6 / 254, rtol=0)
@@ -199,3 +199,12 @@ def test_a_model_that_cannot_bear_fp16_is_refused_with_its_layers(tmp_path):
     with pytest.raises(genexport.ValidationError, match=r"most sensitive layers: \w+\.stack\."):
         genexport.export("wavenet", model, "onnx", tmp_path / "out", precision="fp16")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("padding", [2, "same", "valid"])
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "circular"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_lowered_convolution_pads_as_the_layer_does(padding, mode):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Conv2d(4, 6, (2, 3), 1, padding, (1, 2), 2, padding_mode=mode), torch.randn(2, 4, 7, 9)
+    torch.testing.assert_close(lowered(layer, Reduction("int8"))(x), layer(x), atol=0.02, rtol=0)

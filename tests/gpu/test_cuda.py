@@ -8,7 +8,7 @@ import torch
 
 import genexport
 from genexport.exporter.formats.tensorrt import choose_library
-from genexport.exporter.graph import Plan
+from genexport.exporter.graph import Capabilities, Plan
 from genexport.reference.checkpoints.loader import Source
 from genexport.registry import FORMATS, MODELS, resolve
 from genexport.runtime.bundle.folder import Bundle
@@ -149,7 +149,8 @@ class TorchContext:
 def test_the_engine_runners_cuda_calls(convert):
     """Real allocation, copies, capture and replay around a stand-in. It says nothing about an engine."""
     graphs = resolve(MODELS["wavenet"].graphs)
-    stepped, looped = (graphs(eager_of(VOICE), Plan(host_loop, max_batch=3))[2] for host_loop in (True, False))
+    plans = [Plan(max_batch=3, can=Capabilities(loop=loop)) for loop in (False, True)]
+    stepped, looped = (graphs(eager_of(VOICE), plan)[2] for plan in plans)
     runner, random = EngineRunner(Cuda(), TorchContext(stepped), stepped.signature), np.random.default_rng(0)
     inputs = {
         port.name: random.random(port.sized({"samples": 256, "batch": 5}), np.float32)

@@ -4,16 +4,15 @@ A function names every argument that it handles, and calls `_require` for the va
 either written exactly as PyTorch computes it, or refused.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from onnx import TensorProto, helper
 
-if TYPE_CHECKING:
-    from genexport.exporter.formats.onnx.lowering import Scope, Value
+from genexport.exporter.formats.onnx.scope import Operators, Scope, UnsupportedCallError, Value
 
 END = np.iinfo(np.int64).max
 ELEMENT_TYPES = {
@@ -32,10 +31,6 @@ BINARY = {
     "truediv": "Div",
 }  # fmt: skip
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-
-
-class UnsupportedCallError(NotImplementedError):
-    """A call, or one of its arguments, has no ONNX form here."""
 
 
 def _require(handled: object, what: str) -> None:
@@ -66,13 +61,13 @@ def _of_one_type(operands: Sequence[Any]) -> list[Any]:
     return [_number(x, dtype) if _is_number(x) else x for x in operands]
 
 
-def _unary(kind: str, scope: "Scope", x: "Value", inplace: bool = False) -> str:
+def _unary(kind: str, scope: Scope, x: Value, inplace: bool = False) -> str:
     _require(not inplace, "inplace=True")
     _require(x.dtype.is_floating_point or kind in ("Abs", "Neg", "Sign"), "a tensor of integers")
     return scope.node(kind, x)
 
 
-def _binary(kind: str, scope: "Scope", a: Any, b: Any) -> str:
+def _binary(kind: str, scope: Scope, a: Any, b: Any) -> str:
     dtype = (b if _is_number(a) else a).dtype
     _require(dtype != torch.bool, "arithmetic on booleans")
     # ONNX's Div rounds integers, and its Mod takes PyTorch's sign only for them.
@@ -81,26 +76,26 @@ def _binary(kind: str, scope: "Scope", a: Any, b: Any) -> str:
     return scope.node(kind, *_of_one_type([a, b]))
 
 
-def where(scope: "Scope", condition: "Value", chosen: Any, other: Any) -> str:
+def where(scope: Scope, condition: Value, chosen: Any, other: Any) -> str:
     """Only as torch.where: the method of that name takes its condition second."""
     _require(condition.dtype == torch.bool and getattr(chosen, "dtype", None) != torch.bool, "the method `where`")
     return scope.node("Where", condition, *_of_one_type([chosen, other]))
 
 
-def _along(kind: str, scope: "Scope", x: "Value", dim: int) -> str:
+def _along(kind: str, scope: Scope, x: Value, dim: int) -> str:
     return scope.node(kind, x, axis=dim)
 
 
-def squeeze(scope: "Scope", x: "Value", dim: int) -> str:
+def squeeze(scope: Scope, x: Value, dim: int) -> str:
     _require(isinstance(dim, int) and x.example.size(dim) == 1, "anything but one axis of size 1")
     return scope.node("Squeeze", x, scope.integers([dim]))
 
 
-def unsqueeze(scope: "Scope", x: "Value", dim: int) -> str:
+def unsqueeze(scope: Scope, x: Value, dim: int) -> str:
     return scope.node("Unsqueeze", x, scope.integers([dim]))
 
 
-def _reduce(kind: str, scope: "Scope", x: "Value", dim: int, keepdim: bool = False) -> str:
+def _reduce(kind: str, scope: Scope, x: Value, dim: int, keepdim: bool = False) -> str:
     _require(isinstance(dim, int), "several axes")
     axes = scope.integers([dim])
     if x.dtype != torch.bool:
@@ -111,41 +106,41 @@ def _reduce(kind: str, scope: "Scope", x: "Value", dim: int, keepdim: bool = Fal
     return scope.node("Cast", count, to=TensorProto.INT64)
 
 
-def to(scope: "Scope", x: "Value", dtype: torch.dtype) -> str:
+def to(scope: Scope, x: Value, dtype: torch.dtype) -> str:
     _require(isinstance(dtype, torch.dtype) and dtype in ELEMENT_TYPES, f"the target {dtype}")
     return x.name if x.dtype == dtype else scope.node("Cast", x, to=ELEMENT_TYPES[dtype])
 
 
-def type_as(scope: "Scope", constant: torch.Tensor, like: "Value") -> str:
+def type_as(scope: Scope, constant: torch.Tensor, like: Value) -> str:
     """Makes a constant a value of the graph, so that what is computed from it is recorded too."""
     _require(constant.dtype == like.dtype, "a change of type")
     return scope.name(constant)
 
 
-def addmm(scope: "Scope", addend: Any, x: "Value", weight: torch.Tensor, beta: float = 1.0) -> str:
+def addmm(scope: Scope, addend: Any, x: Value, weight: torch.Tensor, beta: float = 1.0) -> str:
     return scope.node("Gemm", x, weight, addend, beta=float(beta))
 
 
-def matmul(scope: "Scope", a: Any, b: Any) -> str:
+def matmul(scope: Scope, a: Any, b: Any) -> str:
     """ONNX Runtime starts a Gemm faster than a MatMul, and fuses an activation into it."""
     flat = a.dtype == torch.float32 and all(getattr(x, "example", x).dim() == 2 for x in (a, b))
     return scope.node("Gemm" if flat else "MatMul", a, b)
 
 
-def cat(scope: "Scope", parts: Sequence["Value"], dim: int = 0) -> str:
+def cat(scope: Scope, parts: Sequence[Value], dim: int = 0) -> str:
     return scope.node("Concat", *_of_one_type(parts), axis=dim) if len(parts) > 1 else parts[0].name
 
 
-def chunk(scope: "Scope", x: "Value", chunks: int, dim: int = 0) -> list[str]:
+def chunk(scope: Scope, x: Value, chunks: int, dim: int = 0) -> list[str]:
     return scope.nodes("Split", [x], chunks, axis=dim, num_outputs=chunks) if chunks > 1 else [x.name]
 
 
-def split(scope: "Scope", x: "Value", sizes: list[int], dim: int = 0) -> list[str]:
+def split(scope: Scope, x: Value, sizes: list[int], dim: int = 0) -> list[str]:
     _require(isinstance(sizes, list | tuple), "one size for all the pieces")
     return scope.nodes("Split", [x, scope.integers(sizes)], len(sizes), axis=dim)
 
 
-def getitem(scope: "Scope", x: "Value", index: Any) -> str:
+def getitem(scope: Scope, x: Value, index: Any) -> str:
     """One whole number, or slices around at most one ellipsis."""
     if type(index) is int:
         return scope.node("Gather", x, _number(index, torch.int64))
@@ -164,18 +159,18 @@ def getitem(scope: "Scope", x: "Value", index: Any) -> str:
     return scope.node("Slice", x, *operands)
 
 
-def size(scope: "Scope", x: "Value", dim: int) -> str:
+def size(scope: Scope, x: Value, dim: int) -> str:
     axis = dim % x.example.dim()
     return scope.node("Shape", x, start=axis, end=axis + 1)
 
 
-def reshape(scope: "Scope", x: "Value", *shape: Any) -> str:
+def reshape(scope: Scope, x: Value, *shape: Any) -> str:
     sizes = _unpacked(shape)
     _require(not any(_is_number(size) and size == 0 for size in sizes), "a size of 0")  # to ONNX it means "keep"
     return scope.node("Reshape", x, scope.integers(sizes))
 
 
-def flatten(scope: "Scope", x: "Value", start_dim: int = 0, end_dim: int = -1) -> str:
+def flatten(scope: Scope, x: Value, start_dim: int = 0, end_dim: int = -1) -> str:
     rank = x.example.dim()
     first, last = start_dim % rank, end_dim % rank
     if (first, last) == (0, rank - 2):
@@ -186,11 +181,11 @@ def flatten(scope: "Scope", x: "Value", start_dim: int = 0, end_dim: int = -1) -
     return scope.node("Reshape", x, shape)
 
 
-def permute(scope: "Scope", x: "Value", *order: Any) -> str:
+def permute(scope: Scope, x: Value, *order: Any) -> str:
     return scope.node("Transpose", x, perm=[axis % x.example.dim() for axis in _unpacked(order)])
 
 
-def pad(scope: "Scope", x: "Value", pad: Sequence[int], mode: str = "constant", value: float | None = None) -> str:
+def pad(scope: Scope, x: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> str:
     before, after = ([0] * (x.example.dim() - len(pad) // 2) + list(pad[side::2])[::-1] for side in (0, 1))
     amounts = scope.integers(before + after)
     if mode == "constant":
@@ -199,40 +194,40 @@ def pad(scope: "Scope", x: "Value", pad: Sequence[int], mode: str = "constant", 
     return scope.node("Pad", x, amounts, mode=PAD_MODES[mode])
 
 
-def clamp(scope: "Scope", x: "Value", min: float | None = None, max: float | None = None) -> str:
+def clamp(scope: Scope, x: Value, min: float | None = None, max: float | None = None) -> str:
     return scope.node("Clip", x, *("" if bound is None else _number(bound, x.dtype) for bound in (min, max)))
 
 
-def hardtanh(scope: "Scope", x: "Value", min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> str:
+def hardtanh(scope: Scope, x: Value, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> str:
     """Unlike a Clip, a HardSigmoid is fused into the Gemm before it."""
     _require(not inplace, "inplace=True")
     unit = (min_val, max_val) == (0.0, 1.0)
     return scope.node("HardSigmoid", x, alpha=1.0, beta=0.0) if unit else clamp(scope, x, min_val, max_val)
 
 
-def cumsum(scope: "Scope", x: "Value", dim: int) -> str:
+def cumsum(scope: Scope, x: Value, dim: int) -> str:
     _require(x.dtype != torch.bool, "a tensor of booleans")
     return scope.node("CumSum", x, _number(dim % x.example.dim(), torch.int64))
 
 
-def gather(scope: "Scope", x: "Value", dim: int, index: "Value") -> str:
+def gather(scope: Scope, x: Value, dim: int, index: Value) -> str:
     return scope.node("GatherElements", x, index, axis=dim)
 
 
 def embedding(
-    scope: "Scope", index: "Value", table: torch.Tensor, max_norm: float | None = None, **for_training: Any
+    scope: Scope, index: Value, table: torch.Tensor, max_norm: float | None = None, **for_training: Any
 ) -> str:
     _require(max_norm is None, "max_norm")
     _require(for_training.keys() <= {"padding_idx", "norm_type", "scale_grad_by_freq", "sparse"}, "a new argument")
     return scope.node("Gather", table, index, axis=0)
 
 
-def layer_norm(scope: "Scope", x: "Value", shape: Sequence[int], weight: Any, bias: Any, eps: float) -> str:
+def layer_norm(scope: Scope, x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> str:
     _require(len(shape) == 1 and weight is not None and bias is not None, "several axes, or no weight or bias")
     return scope.node("LayerNormalization", x, weight, bias, epsilon=eps)
 
 
-OPERATORS: dict[str, Callable[..., str | list[str]]] = {
+OPERATORS: Operators = {
     **{name: partial(_unary, kind) for name, kind in UNARY.items()},
     **{name: partial(_binary, kind) for name, kind in BINARY.items()},
     **{f.__name__: f for f in (to, addmm, cat, chunk, split, getitem, size, reshape, flatten, permute, pad, clamp)},

@@ -1,6 +1,5 @@
 """Writes graphs as ONNX files."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from genexport.errors import InputError
 from genexport.exporter.formats.onnx.lowering import OPSET, lower
 from genexport.exporter.formats.writer import Writer, quiet_torch
-from genexport.exporter.graph import Graph, Plan
+from genexport.exporter.graph import Capabilities, Graph
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.version import __version__
 
@@ -39,7 +38,7 @@ def onnx_bytes(graph: Graph) -> bytes:
     size = sum(x.nbytes for x in (*graph.module.parameters(), *graph.module.buffers()))
     if size > MAX_BYTES:
         raise InputError(f"The {graph.name} graph has {size / 1e9:.1f} GB of weights; an ONNX file holds up to 2 GB.")
-    model = lower(graph) if graph.plain else _exported_by_torch(graph)
+    model = lower(graph) if graph.lowerable else _exported_by_torch(graph)
     model.producer_name, model.producer_version = "genexport", __version__
     content: bytes = model.SerializeToString()
     onnx.checker.check_model(content)
@@ -49,8 +48,8 @@ def onnx_bytes(graph: Graph) -> bytes:
 class OnnxWriter(Writer):
     libraries = ("torch", "onnx", "onnxscript")
 
-    def plan(self) -> Plan:
-        return replace(super().plan(), fuses=True)
+    def capabilities(self) -> Capabilities:
+        return Capabilities(fuse_activations=True, fold_constants=True, multiply_in_int8=True)
 
     def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
         (folder / f"{stem}.onnx").write_bytes(onnx_bytes(graph))

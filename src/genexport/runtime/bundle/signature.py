@@ -83,6 +83,12 @@ class Signature:
         """The sizes that one run of the file itself takes."""
         return Range(self.stride, self.stride, self.stride) if self.host_loop and axis == SAMPLES else self.ranges[axis]
 
+    @property
+    def fixed_sizes(self) -> dict[str, int]:
+        """The axes that have a name, but take only one size in the file."""
+        ranges = {axis: self.file_range(axis) for axis in self.ranges}
+        return {axis: sizes.least for axis, sizes in ranges.items() if sizes.least == sizes.most}
+
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Signature":
         inputs, outputs = (tuple(map(Port.from_json, data[side])) for side in ("inputs", "outputs"))

@@ -11,15 +11,14 @@ from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry, look_
 from genexport.runtime.wavenet.limits import MAX_DILATION, MAX_HOP, MAX_KERNEL, MAX_LAYERS, WAVENET_FAMILIES
 
 RESULT_TYPES = {"audio": "float32", "draws": "float32", "choices": "int64", "log_probs": "float32"}
-# The state beside the histories: the last draw less the silent one, and the de-emphasis filter's last output.
-STATE_EXTRAS = 2
+# A row of state starts with these: whether it has started, its last draw and its last audio. The histories follow.
+STATE_SCALARS = 3
 
 
 def signatures(config: Mapping[str, Any], max_batch: int, stride: int, host_loop: bool) -> dict[str, Signature]:
     """By graph. `stride` and `host_loop` are those of `generate`."""
     bands, pad, batch = config["cin_channels"], config["cin_pad"], Range(1, 1, max_batch)
-    # A row of state starts with a flag that says whether the row has started.
-    state_shape = (BATCH, 1 + STATE_EXTRAS + look_back(config) * config["residual_channels"])
+    state_shape = (BATCH, STATE_SCALARS + look_back(config) * config["residual_channels"])
 
     def stateful(inputs: list[Port], outputs: list[Port], stride: int, host_loop: bool) -> Signature:
         return Signature(
