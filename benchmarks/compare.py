@@ -70,8 +70,8 @@ def mels(batch, frames):
 def compare(title, target, ours, *others, rounds=7):
     """Each contender is (items, function). The best of the others is the baseline."""
     contenders = (ours, *others)
-    seconds = race({i: function for i, (_, function) in enumerate(contenders)}, rounds)
-    rate, *rates = (items / statistics.median(seconds[i]) for i, (items, _) in enumerate(contenders))
+    results = race({i: function for i, (_, function) in enumerate(contenders)}, rounds)
+    rate, *rates = (items / results[i].median for i, (items, _) in enumerate(contenders))
     ratio, goal = rate / max(rates), f"{target:g}" if target else ""
     print(f"| {title} | {rate:,.0f} | {max(rates):,.0f} | {ratio:.2f} | {goal} |", flush=True)
 

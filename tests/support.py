@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from genexport.reference import WaveNet, WaveNetConfig
-from genexport.runtime.bundle.folder import sha256
+from genexport.runtime.bundle.held_file import sha256
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from genexport.errors import InputError, UnavailableError
-from genexport.exporter.formats.writer import Writer, WriterOptions, quiet_torch
+from genexport.errors import UnavailableError
+from genexport.exporter.formats.writer import Destination, Target, Writer, quiet_torch
 from genexport.exporter.graph import Affine, Capabilities, Graph, replaced
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.sessions.aoti import this_machine
+from genexport.text import Tell
 
 
 class InlineAffine(nn.Module):
@@ -29,16 +31,19 @@ class InlineAffine(nn.Module):
 
     def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
         y = (x.unsqueeze(-2) * self.rows).sum(-1)
-        y = y if addend is None else y + addend * keep
+        if addend is not None:
+            y = y + addend * keep
         return y if self.bias is None else y + self.bias
 
 
+def _inlined(part: nn.Module) -> nn.Module:
+    return InlineAffine(part) if isinstance(part, Affine) and not part.exact else part
+
+
 class AotiWriter(Writer):
-    def __init__(self, options: WriterOptions) -> None:
-        super().__init__(options)
-        self.device = options.device or "cpu"
-        if self.device not in ("cpu", "cuda"):
-            raise InputError(f"AOTInductor compiles for cpu or cuda, not {self.device!r}.")
+    def __init__(self, target: Target, progress: Tell) -> None:
+        super().__init__(target, progress)
+        self.device = "cuda" if target.device == "cuda" else "cpu"
         if self.device == "cuda" and not torch.cuda.is_available():
             raise UnavailableError("Compiling for CUDA needs a GPU, and PyTorch finds none.")
         if not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++", "cl")):
@@ -48,22 +53,23 @@ class AotiWriter(Writer):
         # Inductor tunes its CUDA kernels on random inputs as it compiles, so there a graph must bear any index.
         return Capabilities(loop=False, fuse_biases=True, survive_bad_indices=self.device != "cuda")
 
-    def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
-        self.options.progress(f"Compiling {graph.name}")
+    def write(self, graphs: Sequence[Graph], destination: Destination) -> dict[str, GraphFile]:
+        files = {}
+        for graph in graphs:
+            self.progress(f"Compiling {graph.name}")
+            name = destination.name(graph, "pt2")
+            self._compile(graph, destination.folder / name)
+            files[graph.name] = GraphFile("aoti", name, graph.signature)
+        return files
+
+    def _compile(self, graph: Graph, path: Path) -> None:
         settings = {}
         if graph.signature.host_loop:
             settings = {"cpp.threads": 1}  # threads would meet at a barrier after every small multiplication
-            graph = replace(
-                graph,
-                module=replaced(
-                    graph.module, lambda p: InlineAffine(p) if isinstance(p, Affine) and not p.exact else p
-                ),
-            )
+            graph = replace(graph, module=replaced(graph.module, _inlined))
         with quiet_torch(graph, "native code"):
-            torch._inductor.aoti_compile_and_package(
-                graph.program(self.device), package_path=str(folder / f"{stem}.pt2"), inductor_configs=settings
-            )
-        return GraphFile(f"{stem}.pt2", graph.signature)
+            program = graph.program(self.device)
+            torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
 
     def details(self) -> dict[str, Any]:
         return this_machine(self.device)

@@ -1,26 +1,26 @@
 """Builds engines from the ONNX form of each graph, with TensorRT or TensorRT-RTX."""
 
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from genexport.atomic import replacing
-from genexport.errors import GenexportError, InputError, UnavailableError
-from genexport.exporter.formats.onnx.writer import onnx_bytes
-from genexport.exporter.formats.writer import Writer, WriterOptions
+from genexport.errors import GenexportError, UnavailableError
+from genexport.exporter.formats.onnx.writer import write_onnx
+from genexport.exporter.formats.writer import Destination, Target, Writer
 from genexport.exporter.graph import Capabilities, Graph
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.bundle.signature import Range, Signature
 from genexport.runtime.sessions.session import has_gpu
 from genexport.runtime.sessions.tensorrt_library import LIBRARIES, Library
+from genexport.text import Tell
 
 
 def choose_library(name: str | None) -> Library:
     if name is None:
         name = "tensorrt" if find_spec(LIBRARIES["tensorrt"].module) and has_gpu() else "rtx"
-    if name not in LIBRARIES:
-        raise InputError(f"There is no library {name!r}. Choose from: {', '.join(LIBRARIES)}.")
     if missing := LIBRARIES[name].missing():
         raise UnavailableError(f"Engines cannot be built: {missing}.")
     if name == "tensorrt" and not has_gpu():
@@ -36,12 +36,11 @@ def profile_of(signature: Signature) -> dict[str, list[list[int]]]:
 
 
 class TensorRTWriter(Writer):
-    precisions = ("fp32", "fp16")
     libraries = ("torch", "onnx")
 
-    def __init__(self, options: WriterOptions) -> None:
-        super().__init__(options)
-        self.library = choose_library(options.library)
+    def __init__(self, target: Target, progress: Tell) -> None:
+        super().__init__(target, progress)
+        self.library = choose_library(target.options.get("library"))
         self.trt = self.library.load()
         self.logger = self.library.logger()
         self.profiles: dict[str, Any] = {}
@@ -50,24 +49,29 @@ class TensorRTWriter(Writer):
         # TensorRT has loops, but cannot capture one in a CUDA graph.
         return Capabilities(loop=False, fuse_biases=True)
 
-    def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
-        source = onnx_bytes(graph)
-        self.profiles[graph.name] = profile_of(graph.signature)
-        (folder / f"{stem}.engine").write_bytes(self.build(graph.name, source))
-        (folder / f"{stem}.engine-source.onnx").write_bytes(source)
-        return GraphFile(f"{stem}.engine", graph.signature, f"{stem}.engine-source.onnx")
+    def write(self, graphs: Sequence[Graph], destination: Destination) -> dict[str, GraphFile]:
+        sources = write_onnx(graphs, destination, "engine-source.onnx", self.progress)
+        files = {}
+        for graph in graphs:
+            source = sources[graph.name]
+            name = destination.name(graph, "engine")
+            self.profiles[graph.name] = profile_of(graph.signature)
+            (destination.folder / name).write_bytes(self.build(graph.name, destination.folder / source.file))
+            files[graph.name] = GraphFile("tensorrt", name, graph.signature, source.file, source_data=source.data)
+        return files
 
-    def parse(self, builder: Any, name: str, source: bytes) -> tuple[Any, Any]:
+    def parse(self, builder: Any, name: str, source: Path) -> tuple[Any, Any]:
         """A strongly typed network, and the parser that owns its weights."""
         network = builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = self.trt.OnnxParser(network, self.logger)
-        if not parser.parse(source):
+        if not parser.parse(source.read_bytes(), str(source)):
             errors = [str(parser.get_error(i)) for i in range(parser.num_errors)]
             raise GenexportError("\n".join([f"{self.library.title} cannot parse the {name} graph:", *errors]))
         return network, parser
 
     def configure(self, builder: Any, name: str) -> Any:
-        config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+        config = builder.create_builder_config()
+        profile = builder.create_optimization_profile()
         config.clear_flag(self.trt.BuilderFlag.TF32)
         for port, (least, typical, most) in self.profiles[name].items():
             profile.set_shape(port, least, typical, most)
@@ -75,11 +79,12 @@ class TensorRTWriter(Writer):
             raise GenexportError(f"{self.library.title} rejects the shapes of the {name} graph: {self.profiles[name]}")
         return config
 
-    def build(self, name: str, source: bytes) -> bytes:
+    def build(self, name: str, source: Path) -> bytes:
         self.logger.errors.clear()
         builder = self.trt.Builder(self.logger)
         network, _parser = self.parse(builder, name, source)
-        config, monitor = self.configure(builder, name), self._monitor(name)
+        config = self.configure(builder, name)
+        monitor = self._monitor(name)  # it must outlive the build
         config.progress_monitor = monitor
         cache_file = self._timing_cache_file()
         if cache_file:
@@ -114,7 +119,8 @@ class TensorRTWriter(Writer):
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "genexport", name)
 
     def _monitor(self, name: str) -> Any:
-        report, base = self.options.progress, self.trt.IProgressMonitor
+        report = self.progress
+        base = self.trt.IProgressMonitor
 
         class Monitor(base):  # type: ignore[misc, valid-type]
             def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from genexport.exporter.formats.writer import Writer, quiet_torch
+from genexport.exporter.formats.writer import Destination, Writer, quiet_torch
 from genexport.exporter.graph import Capabilities, Graph, Loop, replaced
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.sessions.torch import without_tf32
@@ -66,20 +67,29 @@ def _follow_the_input_device(graph: Any) -> None:
             node.destroy()
 
 
+def _save(graph: Graph, path: Path) -> None:
+    module = replaced(graph.module, lambda part: ScriptedLoop(part.body) if type(part) is Loop else part)
+    content = io.BytesIO()
+    with quiet_torch(graph, "TorchScript"), without_tf32():  # a traced convolution keeps that setting for good
+        traced = _traced(module, graph.example())
+        if not graph.lowerable:
+            _follow_the_input_device(traced.graph)
+        torch.jit.save(traced, content)
+    with zipfile.ZipFile(content) as saved, zipfile.ZipFile(path, "w") as archive:
+        for entry in saved.infolist():
+            if not entry.filename.endswith(".debug_pkl"):  # stack traces, with the paths of this machine
+                archive.writestr(zipfile.ZipInfo(entry.filename), saved.read(entry), entry.compress_type)
+
+
 class TorchScriptWriter(Writer):
     def capabilities(self) -> Capabilities:
         return Capabilities(follow_python_numbers=False)
 
-    def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
-        module = replaced(graph.module, lambda part: ScriptedLoop(part.body) if type(part) is Loop else part)
-        content = io.BytesIO()
-        with quiet_torch(graph, "TorchScript"), without_tf32():  # a traced convolution keeps that setting for good
-            traced = _traced(module, graph.example())
-            if not graph.lowerable:
-                _follow_the_input_device(traced.graph)
-            torch.jit.save(traced, content)
-        with zipfile.ZipFile(content) as saved, zipfile.ZipFile(folder / f"{stem}.pt", "w") as archive:
-            for entry in saved.infolist():
-                if not entry.filename.endswith(".debug_pkl"):  # stack traces, with the paths of this machine
-                    archive.writestr(zipfile.ZipInfo(entry.filename), saved.read(entry), entry.compress_type)
-        return GraphFile(f"{stem}.pt", graph.signature)
+    def write(self, graphs: Sequence[Graph], destination: Destination) -> dict[str, GraphFile]:
+        files = {}
+        for graph in graphs:
+            self.progress(f"Writing {graph.name}")
+            name = destination.name(graph, "pt")
+            _save(graph, destination.folder / name)
+            files[graph.name] = GraphFile("torchscript", name, graph.signature)
+        return files

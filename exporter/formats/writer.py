@@ -3,9 +3,9 @@
 import logging
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,18 +15,48 @@ import torch
 from genexport.errors import GenexportError, InputError, first_line
 from genexport.exporter.graph import Capabilities, Graph, Plan
 from genexport.exporter.source_lines import users_line_of
-from genexport.runtime.bundle.manifest import PRECISIONS, GraphFile
-from genexport.text import Tell
+from genexport.options import require_choice
+from genexport.registry import DEFAULT_FORMAT, DEFAULT_MAX_BATCH, DEVICES, MAX_BATCH, PRECISIONS, format_named, resolve
+from genexport.runtime.bundle.manifest import GraphFile
+from genexport.text import Tell, silent
 from genexport.version import __version__
 
 
 @dataclass(frozen=True)
-class WriterOptions:
-    precision: str
-    max_batch: int
-    library: str | None
-    device: str | None
-    progress: Tell
+class Target:
+    """One artifact to make."""
+
+    format: str = DEFAULT_FORMAT
+    precision: str = "fp32"
+    options: Mapping[str, Any] = field(default_factory=dict)  # those that the format's row declares
+    max_batch: int = DEFAULT_MAX_BATCH
+    device: str = "auto"  # where it is validated, and for a format that compiles, what it is compiled for
+
+    def writer(self, progress: Tell = silent) -> "Writer":
+        """Raises if the target makes no sense, or cannot be written on this machine."""
+        row = format_named(self.format)
+        if require_choice(self.precision, PRECISIONS, "precision") not in row.precisions:
+            raise InputError(f"{self.format} takes {' or '.join(row.precisions)}, not {self.precision}.")
+        if not 1 <= self.max_batch <= MAX_BATCH:
+            raise InputError(f"max_batch runs from 1 to {MAX_BATCH:,}, not {self.max_batch:,}.")
+        require_choice(self.device, ("auto", *DEVICES), "device")
+        for option in row.options:
+            if option.choices and option.name in self.options:
+                require_choice(self.options[option.name], option.choices, option.name)
+        writer: Writer = resolve(row.writer)(self, progress)
+        return writer
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a writer puts its files."""
+
+    folder: Path
+    tag: str  # a graph's file is named GRAPH.TAG.EXTENSION
+    data_file: str = "weights.data"  # for weights that are kept outside the graphs' files
+
+    def name(self, graph: Graph, extension: str) -> str:
+        return f"{graph.name}.{self.tag}.{extension}"
 
 
 @contextmanager
@@ -40,7 +70,8 @@ def quiet_torch(graph: Graph, format: str) -> Iterator[None]:
     except (OSError, GenexportError):
         raise
     except Exception as error:  # a user's module can fail in any way
-        place = f", at {line}" if (line := users_line_of(error)) else ""
+        line = users_line_of(error)
+        place = f", at {line}" if line else ""
         raise InputError(
             f"PyTorch cannot convert the {graph.name} graph to {format}{place}: {first_line(error)}"
         ) from error
@@ -49,26 +80,27 @@ def quiet_torch(graph: Graph, format: str) -> Iterator[None]:
 
 
 class Writer(ABC):
-    precisions: ClassVar[tuple[str, ...]] = PRECISIONS
-    libraries: ClassVar[tuple[str, ...]] = ("torch",)  # those whose version can change the files
+    libraries: ClassVar[tuple[str, ...]] = ("torch",)  # those whose versions the manifest records
 
-    def __init__(self, options: WriterOptions) -> None:
-        self.options = options
+    def __init__(self, target: Target, progress: Tell) -> None:
+        self.target = target
+        self.progress = progress
 
     def plan(self) -> Plan:
-        return Plan(self.options.precision, self.options.max_batch, self.capabilities())
+        return Plan(self.target.precision, self.target.max_batch, self.capabilities())
 
     @abstractmethod
     def capabilities(self) -> Capabilities: ...
 
     @abstractmethod
-    def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile: ...
+    def write(self, graphs: Sequence[Graph], destination: Destination) -> dict[str, GraphFile]:
+        """The manifest's entry for each graph, by name. All come at once, so that they can share their weights."""
 
     def versions(self) -> dict[str, str]:
         return {"genexport": __version__} | {name: version(name) for name in self.libraries}
 
     def details(self) -> dict[str, Any]:
-        """What the manifest records beside the files, once they are written."""
+        """What the manifest records beside the files. The variant follows from it."""
         return {}
 
     def announcement(self) -> str | None:

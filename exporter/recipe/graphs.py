@@ -43,7 +43,7 @@ def graphs(model: RecipeModule, plan: Plan) -> list[Graph]:
     }
     if unused := [axis for axis in ranges if not any(axis in port.shape for port in inputs)]:
         raise InputError(f"No input of the recipe changes with its axis {unused[0]!r}.")
-    signature = Signature(inputs, tuple(ports[name] for name in recipe.outputs), ranges)
+    signature = Signature(inputs, tuple(ports[name] for name in recipe.outputs), ranges, dict(recipe.state))
     for axis, (_, most) in recipe.axes.items():
         for port in ports.values():
             sizes = (

@@ -9,15 +9,16 @@ from typing import Any, ClassVar
 from torch import nn
 
 from genexport.errors import InputError
+from genexport.options import require_known
 from genexport.reference.checkpoints.config_files import read_config
-from genexport.reference.checkpoints.live_module import plain_copy
-from genexport.reference.checkpoints.loader import LANDMARKS, Loaded, Loader, Source, Twin, as_float32, open_checkpoint
-from genexport.reference.checkpoints.locating import sidecars
+from genexport.reference.checkpoints.live_module import plain_copy, without_wrappers
+from genexport.reference.checkpoints.loader import Loaded, Loader, Source, Twin, as_float32, open_checkpoint
+from genexport.reference.checkpoints.locating import configs_beside
 from genexport.reference.checkpoints.reading import Checkpoint
-from genexport.reference.checkpoints.settings import Parser, parsed, require_known
+from genexport.reference.checkpoints.settings import settings_from
 from genexport.reference.checkpoints.weight_sets import Choice, Weights
+from genexport.registry import Model
 from genexport.runtime.files.torch_files import CONFIG_KEY
-from genexport.text import listed
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,22 @@ class Given:
     origin: str
     defaults: Mapping[str, Any]  # upstream's, for keys that its config leaves out
     overrides: frozenset[str]
+    has_config: bool
 
 
 class ConfiguredLoader(Loader):
     """For models whose sizes are in the weights, and whose arithmetic is in a config."""
 
-    parsers: ClassVar[Mapping[str, Parser]]
+    row: ClassVar[Model]
+    schema: ClassVar[type]  # a TypedDict of the keys that a config may have
     presets: ClassVar[Mapping[str, Mapping[str, Any]]]
 
     @abstractmethod
-    def select(self, checkpoint: Checkpoint, head: str | None) -> Weights:
+    def select(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> Weights:
         """This model's tensors, under their plain names."""
 
     @abstractmethod
-    def embedded(self, checkpoint: Checkpoint, head: str | None) -> Mapping[str, Any] | None:
+    def embedded(self, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
         """The config that upstream's training saved in the checkpoint, if any."""
 
     @abstractmethod
@@ -59,7 +62,7 @@ class ConfiguredLoader(Loader):
         """An upstream config under our names."""
         return config
 
-    def choices(self, checkpoint: Checkpoint, head: str | None) -> tuple[Choice, ...]:
+    def choices(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> tuple[Choice, ...]:
         return checkpoint.choices
 
     def defaults(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -68,15 +71,18 @@ class ConfiguredLoader(Loader):
     def load(self, source: Source) -> Loaded:
         if source.config is not None and source.preset is not None:
             raise InputError("Give a config or a preset, not both.")
-        require_known(source.settings, self.parsers, "setting")
+        require_known(source.settings, self.schema.__annotations__, "setting")
         checkpoint = open_checkpoint(source)
-        weights = as_float32(self.select(checkpoint, source.head), checkpoint.name)
-        found, origin = self._find_config(source, checkpoint)
-        values = parsed(self.flattened(found, weights), self.parsers, origin)
+        weights = as_float32(self.select(checkpoint, source.options), checkpoint.name)
+        config_and_origin = self._find_config(source, checkpoint)
+        found, origin = config_and_origin or ({}, "no config")
+        values = settings_from(origin, self.schema, self.flattened(found, weights))
         if source.settings:
-            values |= parsed(source.settings, self.parsers, "--set")
+            values |= settings_from("--set", self.schema, source.settings)
             origin = f"{origin} and --set" if found else "--set"
-        given = Given(values, origin, self.defaults(found), frozenset(source.settings))
+        given = Given(
+            values, origin, self.defaults(found), frozenset(source.settings), has_config=config_and_origin is not None
+        )
         config = self.configure(weights, given, checkpoint.name)
         try:
             module = self.build(config, weights)
@@ -89,9 +95,10 @@ class ConfiguredLoader(Loader):
                 f"genexport's model, with the config from {origin}, does not compute what {checkpoint.name} does.\n"
                 f"Correct the config, or export the module with a recipe if its code differs from upstream's.",
             )
-        return Loaded(module, config, weights, origin, self.choices(checkpoint, source.head), twin)
+        return Loaded(module, config, weights, origin, self.choices(checkpoint, source.options), twin)
 
-    def _find_config(self, source: Source, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], str]:
+    def _find_config(self, source: Source, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], str] | None:
+        """The first config that there is, and where it came from."""
         if source.preset is not None:
             require_known([source.preset], self.presets, "preset")
             return self.presets[source.preset], f"the preset {source.preset}"
@@ -99,27 +106,20 @@ class ConfiguredLoader(Loader):
             return source.config, "the given config"
         if source.config is not None:
             return read_config(Path(source.config)), str(source.config)
-        if isinstance(module := source.checkpoint, nn.Module):
-            while isinstance(inner := getattr(module, "_orig_mod", getattr(module, "module", None)), nn.Module):
-                module = inner
-            own = type(getattr(module, "config", None)).__module__.startswith("genexport.")
-            return vars(module.config) if own else self.of_module(module), "the module"
-        if embedded := checkpoint.metadata.get(CONFIG_KEY) or self.embedded(checkpoint, source.head):
+        if isinstance(source.checkpoint, nn.Module):
+            return self._config_of_live(source.checkpoint), "the module"
+        if embedded := checkpoint.metadata.get(CONFIG_KEY) or self.embedded(checkpoint):
             return embedded, "the checkpoint"
-        for path in sidecars(checkpoint.path or Path(module), Path(module)):
+        given = Path(source.checkpoint)
+        for path in configs_beside(checkpoint.path or given, given, self.row.config_files):
             return read_config(path), str(path)
-        return {}, "no config"
+        return None
 
-
-def prefixes(checkpoint: Checkpoint, landmark: str, model: str) -> list[str]:
-    """What stands before `landmark` in the tensors' names."""
-    found = sorted({key[: key.index(landmark)] for key in checkpoint.tensors if f".{landmark}" in f".{key}"})
-    if not found:
-        others = (other for mark, other in LANDMARKS.items() if any(mark in key for key in checkpoint.tensors))
-        held = next(others, f"the tensors {listed(checkpoint.tensors)}")
-        advice = f"\nGive {held} as the model." if held.isidentifier() else ""
-        raise InputError(f"{checkpoint.name} is not a {model} checkpoint: it holds {held}.{advice}")
-    return found
+    def _config_of_live(self, module: nn.Module) -> Mapping[str, Any]:
+        module = without_wrappers(module)
+        config = getattr(module, "config", None)
+        is_one_of_ours = type(config).__module__.startswith("genexport.")
+        return vars(config) if is_one_of_ours else self.of_module(module)
 
 
 def require_agreement(measured: Mapping[str, Any], given: Given, name: str) -> None:
@@ -148,7 +148,7 @@ def undecided(
     name: str, given: Given, sizes: Mapping[str, Any], missing: Mapping[str, str], presets: list[str]
 ) -> UndecidedError:
     """The refusal to guess. `missing` shows how to write each value; `presets` are those whose shapes match."""
-    source = "no config was found beside it" if given.origin == "no config" else f"neither does {given.origin}"
+    source = f"neither does {given.origin}" if given.has_config or given.overrides else "no config was found beside it"
     lines = [
         f"{name}: the weights do not say {', '.join(missing)}, and {source}.",
         "Give --config FILE, or: " + " ".join(f"--set {key}={value}" for key, value in missing.items()),

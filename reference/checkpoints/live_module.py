@@ -8,13 +8,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from genexport.errors import InputError, first_line
+from genexport.reference.checkpoints.weight_sets import WRAPPERS
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         inner: nn.Module = module.module
         return inner
-    return module._modules.get("_orig_mod")  # torch.compile's
+    return dict(module.named_children()).get("_orig_mod")  # torch.compile's
+
+
+def without_wrappers(module: nn.Module) -> nn.Module:
+    """The module inside the children that state dicts are read without, such as DataParallel's."""
+    children = dict(module.named_children())
+    for name in WRAPPERS:
+        if name in children:
+            return without_wrappers(children[name])
+    return module
 
 
 def on_cpu_in_float32(tensor: Tensor) -> Tensor:
@@ -51,7 +61,7 @@ def non_persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 class StayingOnTheCpu(TorchFunctionMode):
-    """Makes `.cuda()` do nothing. FractalGen's modules call it on tensors of their own, wherever the weights are."""
+    """Makes `.cuda()` do nothing. Some modules call it on tensors of their own, wherever the weights are."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if function is Tensor.cuda else function(*args, **(kwargs or {}))

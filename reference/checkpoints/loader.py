@@ -15,13 +15,6 @@ from genexport.reference.checkpoints.reading import Checkpoint, read_checkpoint
 from genexport.reference.checkpoints.weight_sets import CONTAINERS, Choice, Weights, unwrapped
 from genexport.text import listed
 
-# Part of a tensor's name that gives an architecture away.
-LANDMARKS = {
-    "conv_layers.0.conv1x1_skip.": "wavenet",
-    "r_codebook.weight": "pixelloss",
-    "dil_tanh.": "ESPnet's own WaveNet, another architecture, which is not supported",
-}
-
 
 @dataclass(frozen=True)
 class Source:
@@ -31,7 +24,7 @@ class Source:
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None
     preset: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    head: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # those that the model's row declares
     root: Path = Path()  # where to look for a recipe that is not installed
     key: str | None = None  # which of the file's sets of weights
 
@@ -44,6 +37,8 @@ class Loaded:
     origin: str  # where the config came from
     choices: tuple[Choice, ...] = ()
     twin: "Twin | None" = None
+    # How raw data becomes this model's inputs, in JSON values. It is no part of what the graphs compute.
+    front_end: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

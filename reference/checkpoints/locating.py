@@ -9,8 +9,6 @@ from pathlib import Path
 from genexport.errors import InputError
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-SIDECARS = ("{stem}.json", "hparams.json", "args.json")
-TIMM_SIDECARS = ("config.json",)
 TRAINING_STATE = ("optimizer", "scheduler", "scaler", "random_states", "sampler", "training_args")
 
 
@@ -29,11 +27,13 @@ def checkpoint_file(path: Path) -> Path:
     return files[0]
 
 
-def sidecars(checkpoint: Path, given: Path, names: tuple[str, ...] = SIDECARS) -> Iterator[Path]:
-    """The config files beside a checkpoint, then beside its folder if the folder was named."""
+def configs_beside(checkpoint: Path, given: Path, names: tuple[str, ...]) -> Iterator[Path]:
+    """The config files beside a checkpoint, and then those beside its folder if the user named the folder."""
     for place in dict.fromkeys([checkpoint, given]):
+        stem = place.name if place.is_dir() else place.stem
         for name in names:
-            if (path := place.parent / name.format(stem=place.name if place.is_dir() else place.stem)).is_file():
+            path = place.parent / name.format(stem=stem)
+            if path.is_file():
                 yield path
 
 

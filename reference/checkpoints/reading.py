@@ -21,6 +21,11 @@ class Checkpoint:
     path: Path | None = None
     choices: tuple[Choice, ...] = ()
 
+    def section(self, key: str) -> Mapping[str, Any]:
+        """Settings that training saved under this key, as a dict or as an argparse.Namespace."""
+        found = self.metadata.get(key)
+        return found if isinstance(found, Mapping) else getattr(found, "__dict__", {})
+
 
 def read_checkpoint(path: Path, key: str | None, containers: Sequence[str]) -> Checkpoint:
     path = checkpoint_file(path)

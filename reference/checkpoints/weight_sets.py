@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from genexport.errors import InputError
+from genexport.options import flag_of
 from genexport.text import listed
 
 CONTAINERS = ("state_dict", "model", "generator_state_dict")
@@ -21,14 +22,13 @@ class Choice(NamedTuple):
 
     taken: str
     others: list[str]
-    option: str  # the one that chooses
+    option: str  # the name of the one that chooses
     by_default: bool
 
-    def __str__(self) -> str:
-        return (
-            f"Weights: {self.taken or 'those at the top level'}. The checkpoint also holds "
-            f"{', '.join(self.others)}; {self.option} chooses."
-        )
+    def announcement(self, in_python: bool = False) -> str:
+        option = f"the argument `{self.option}`" if in_python else flag_of(self.option)
+        taken = self.taken or "those at the top level"
+        return f"Weights: {taken}. The checkpoint also holds {', '.join(self.others)}; {option} chooses."
 
 
 def unwrapped(state: Mapping[Any, Any]) -> Weights:
@@ -87,8 +87,12 @@ def choose(
     options = ", ".join(f"--key {each}" for each in sets if each != TOP)
     if key is None and usual not in sets and len(sets) > 1:
         raise InputError(f"{name} holds several sets of weights.\nChoose one: {options}")
-    taken = key if key is not None else usual if usual in sets else next(iter(sets))
-
+    if key is not None:
+        taken = key
+    elif usual in sets:
+        taken = usual
+    else:
+        (taken,) = sets
     # A key may go on into the tensors' names, as in state_dict.generator, or just generator.
     candidates = [sets.get(taken), _under(taken, sets.get(usual, {}))]
     candidates += [_under(taken.removeprefix(f"{each}."), sets[each]) for each in sets if taken.startswith(f"{each}.")]
@@ -98,4 +102,5 @@ def choose(
         advice = f"Choose one: {options}" if options else f"Its tensors' names start with {listed(starts)}."
         raise InputError(f"{name} holds no weights under {key!r}.\n{advice}")
     others = [each for each in sets if each not in (taken, TOP)]
-    return weights, Choice(taken, others, "--key", by_default=key is None) if others else None
+    choice = Choice(taken, others, "key", by_default=key is None) if others else None
+    return weights, choice

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from typing_extensions import TypedDict
 
 from genexport.errors import InputError
+from genexport.reference.checkpoints.architectures import prefixes
 from genexport.reference.checkpoints.configured_loader import (
     ConfiguredLoader,
     Given,
-    prefixes,
     require_agreement,
     require_sizes,
     undecided,
@@ -18,8 +19,9 @@ from genexport.reference.checkpoints.configured_loader import (
 from genexport.reference.checkpoints.live_module import on_cpu_in_float32
 from genexport.reference.checkpoints.loader import fill
 from genexport.reference.checkpoints.reading import Checkpoint
-from genexport.reference.checkpoints.settings import Parser, positive, real
+from genexport.reference.checkpoints.settings import Count, Number
 from genexport.reference.checkpoints.weight_sets import Choice, Weights, unwrapped
+from genexport.registry import MODELS
 from genexport.text import listed
 
 MAX_DEPTH = 64
@@ -35,30 +37,38 @@ PUBLISHED = {
 }
 
 
+class PixelLossSettings(TypedDict, total=False):
+    num_heads: Count
+    c_channels: Count
+    width: Count
+    depth: Count
+    r_weight: Number
+
+
 class PixelLossLoader(ConfiguredLoader):
+    row = MODELS["pixelloss"]
+    schema = PixelLossSettings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {name: {"num_heads": PUBLISHED_HEADS} for name in PUBLISHED}
-    parsers: ClassVar[Mapping[str, Parser]] = {
-        **dict.fromkeys(("num_heads", "c_channels", "width", "depth"), positive),
-        "r_weight": real,
-    }
 
     def _heads(self, checkpoint: Checkpoint, head: str | None) -> tuple[str, list[str]]:
         """The prefix of the head to take, and those of the others."""
-        found = prefixes(checkpoint, "r_codebook.weight", "PixelLoss")
+        found = prefixes(checkpoint, self.row)
         if head is None:
             main = [prefix for prefix in found if GUIDING not in prefix] or found
             deepest = max(prefix.count("next_fractal.") for prefix in main)
             chosen = [prefix for prefix in main if prefix.count("next_fractal.") == deepest]
         else:
-            chosen = [p for p in found if p.rstrip(".") == head.rstrip(".")] or [p for p in found if head in p]
+            named_in_full = [prefix for prefix in found if prefix.rstrip(".") == head.rstrip(".")]
+            chosen = named_in_full or [prefix for prefix in found if head in prefix]
         if len(chosen) != 1:
             options = "".join(f"\n  --head {prefix.rstrip('.')}" for prefix in found)
             raise InputError(f"{checkpoint.name}: {len(chosen)} heads fit. Pick one:{options}")
         return chosen[0], [prefix for prefix in found if prefix != chosen[0]]
 
-    def choices(self, checkpoint: Checkpoint, head: str | None) -> tuple[Choice, ...]:
+    def choices(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> tuple[Choice, ...]:
+        head = options.get("head")
         taken, others = self._heads(checkpoint, head)
-        choice = Choice(taken.rstrip("."), [other.rstrip(".") for other in others], "--head", by_default=head is None)
+        choice = Choice(taken.rstrip("."), [other.rstrip(".") for other in others], "head", by_default=head is None)
         return (*checkpoint.choices, choice) if others else checkpoint.choices
 
     def live_part(self, module: nn.Module, weights: Weights) -> nn.Module:
@@ -69,18 +79,19 @@ class PixelLossLoader(ConfiguredLoader):
         heads = (part for part in module.modules() if "r_codebook" in dict(part.named_children()))
         return next(filter(holds_the_weights, heads))
 
-    def select(self, checkpoint: Checkpoint, head: str | None) -> Weights:
+    def select(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> Weights:
+        head = options.get("head")
         prefix = self._heads(checkpoint, head)[0]
         strays = [key for key in checkpoint.tensors if not key.startswith(prefix)]
         if strays and head is None and "next_fractal." not in prefix and GUIDING not in prefix:
             raise InputError(f"{checkpoint.name}: unexplained tensors: {listed(strays)}.")
         return {key.removeprefix(prefix): x for key, x in checkpoint.tensors.items() if key.startswith(prefix)}
 
-    def embedded(self, checkpoint: Checkpoint, head: str | None) -> Mapping[str, Any] | None:
-        args = checkpoint.metadata.get("args")
-        name = args.get("model") if isinstance(args, Mapping) else getattr(args, "model", None)
-        saved = checkpoint.metadata.get("hyper_parameters")
-        return saved if isinstance(saved, Mapping) and "num_heads" in saved else self.presets.get(str(name))
+    def embedded(self, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+        saved = checkpoint.section("hyper_parameters")
+        if "num_heads" in saved:
+            return saved
+        return self.presets.get(str(checkpoint.section("args").get("model")))
 
     def of_module(self, module: nn.Module) -> Mapping[str, Any]:
         heads = [part for part in module.modules() if hasattr(part, "r_codebook")]

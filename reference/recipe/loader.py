@@ -97,10 +97,12 @@ class RecipeLoader(Loader):
             return self._load(source)
 
     def _load(self, source: Source) -> Loaded:
-        if source.preset or source.head:
-            raise InputError("A recipe takes --config and --set, but no --preset or --head.")
-        recipe, file = import_recipe(str(self.recipe)), recipe_file(str(self.recipe), source.root)
-        checkpoint, given = open_checkpoint(source), source.config or {}
+        if source.preset:
+            raise InputError("A recipe takes --config and --set, but no --preset.")
+        recipe = import_recipe(str(self.recipe))
+        file = recipe_file(str(self.recipe), source.root)
+        checkpoint = open_checkpoint(source)
+        given = source.config or {}
         settings = dict(given if isinstance(given, Mapping) else read_config(Path(given)))
         try:
             settings |= {key: yaml.safe_load(x) if isinstance(x, str) else x for key, x in source.settings.items()}
@@ -112,8 +114,8 @@ class RecipeLoader(Loader):
             "recipe": self.recipe,
             "recipe_sha256": file and hashlib.sha256(file.read_bytes()).hexdigest(),
             "settings": settings,
+            "noise": dict(recipe.noise),
         }
-        config |= {"noise": dict(recipe.noise), "state": dict(recipe.state)}
         origin = f"the recipe {self.recipe}"
         if isinstance(source.checkpoint, nn.Module):
             return from_live_module(recipe, plain_copy(source.checkpoint), weights, settings, config, origin)

@@ -2,58 +2,55 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+from typing_extensions import TypedDict
 
 from genexport.errors import InputError
-from genexport.reference.checkpoints.settings import Parser, integer, integers, parsed, positive, real
+from genexport.reference.checkpoints.settings import Count, Counts, Integer, Number, must_be, settings_from
+from genexport.runtime.timm.driver import PREPROCESSING_KEYS
 
-
-def _reals(value: Any) -> list[float]:
-    """a list of numbers"""
-    return [real(item) for item in value]
-
-
-def _text(value: Any) -> str:
-    """text"""
-    if not isinstance(value, str):
-        raise TypeError
-    return value
-
-
-def _table(value: Any) -> dict[Any, Any]:
-    """a table of keys and values"""
-    if not isinstance(value, Mapping):
-        raise TypeError
-    return dict(value)
-
-
-def _names(value: Any) -> dict[int, str]:
-    """a list of names, or a table of them by class number"""
-    if isinstance(value, str):
-        raise TypeError
-    pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {integer(index): str(name) for index, name in pairs}
-
-
-PREPROCESSING: Mapping[str, Parser] = {
-    "input_size": integers,
-    "mean": _reals,
-    "std": _reals,
-    "crop_pct": real,
-    "crop_mode": _text,
-    "interpolation": _text,
-}
 # The constructor's arguments that stand outside `model_args`, by the names that timm's files use.
 CONSTRUCTOR_NAMES = {"global_pool": "global_pool", "gp": "global_pool", "bn_eps": "bn_eps", "in_chans": "in_chans"}
-PARSERS: Mapping[str, Parser] = {
-    **PREPROCESSING,
-    **dict.fromkeys(("architecture", "model", "global_pool", "gp"), _text),
-    **dict.fromkeys(("model_args", "model_kwargs", "label_descriptions"), _table),
-    **dict.fromkeys(("label_names", "labels"), _names),
-    **dict.fromkeys(("img_size", "in_chans"), positive),
-    "num_classes": integer,
-    "bn_eps": real,
-}
+
+
+def _by_class_number(names: Any) -> Any:
+    return dict(enumerate(names)) if isinstance(names, list | tuple) else names
+
+
+Text = Annotated[str, must_be("text")]
+Numbers = Annotated[list[Number], must_be("a list of numbers")]
+Table = Annotated[dict[Any, Any], must_be("a table of keys and values")]
+Names = Annotated[
+    dict[Integer, Any],
+    BeforeValidator(_by_class_number),
+    must_be("a list of names, or a table of them by class number"),
+]
+
+
+class TimmSettings(TypedDict, total=False):
+    """Many come in two spellings: that of config.json, and that of train.py."""
+
+    architecture: Text
+    model: Text
+    num_classes: Integer
+    global_pool: Text
+    gp: Text
+    in_chans: Count
+    bn_eps: Number
+    model_args: Table
+    model_kwargs: Table
+    input_size: Counts
+    img_size: Count
+    mean: Numbers
+    std: Numbers
+    crop_pct: Number
+    crop_mode: Text
+    interpolation: Text
+    label_names: Names
+    labels: Names
+    label_descriptions: Table
 
 
 @dataclass
@@ -72,7 +69,7 @@ class Description:
         flat = {**nested, **config} if isinstance(nested, Mapping) else config
         # train.py leaves None, or for `interpolation` an empty string, where an option was not given.
         given = {key: x for key, x in flat.items() if x is not None and (key, x) != ("interpolation", "")}
-        values = parsed(given, PARSERS, origin)
+        values = settings_from(origin, TimmSettings, given)
         if not values:
             return
         self.origins.append(origin)
@@ -91,8 +88,8 @@ class Description:
             self.model_args["in_chans"] = arguments.get("in_chans", values["input_size"][0])
         elif side := values.get("img_size", arguments.get("img_size")):
             values["input_size"] = (3, *side) if isinstance(side, list | tuple) else (3, side, side)
-        self.preprocessing |= {key: values[key] for key in PREPROCESSING if key in values}
+        self.preprocessing |= {key: values[key] for key in PREPROCESSING_KEYS if key in values}
 
         if names := values.get("label_names", values.get("labels")):
             described = values.get("label_descriptions", {})
-            self.labels = {index: str(described.get(name, name)) for index, name in names.items()}
+            self.labels = {index: str(described.get(str(name), name)) for index, name in names.items()}

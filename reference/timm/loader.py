@@ -15,17 +15,18 @@ from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from genexport.errors import GenexportError, InputError, first_line, warn
+from genexport.options import require_known
 from genexport.reference.checkpoints.config_files import read_config
 from genexport.reference.checkpoints.live_module import plain_copy
 from genexport.reference.checkpoints.loader import Loaded, Loader, Source, as_float32, open_checkpoint
-from genexport.reference.checkpoints.locating import SUFFIXES, TIMM_SIDECARS, sidecars
+from genexport.reference.checkpoints.locating import SUFFIXES, configs_beside
 from genexport.reference.checkpoints.reading import Checkpoint
-from genexport.reference.checkpoints.settings import require_known
 from genexport.reference.checkpoints.weight_sets import CONTAINERS, Weights
 from genexport.reference.recipe.definition import Recipe
 from genexport.reference.recipe.loader import assembled, from_live_module
 from genexport.reference.timm.description import Description
 from genexport.reference.timm.photo_crops import random_crops
+from genexport.registry import MODELS
 
 EMA_FIRST = ("state_dict_ema", "model_ema", *CONTAINERS)  # the order of timm's own loader
 # These would make timm fetch or read files, and are no part of a model.
@@ -98,8 +99,8 @@ def _recipe(config: Mapping[str, Any]) -> Recipe:
 
 class TimmLoader(Loader):
     def load(self, source: Source) -> Loaded:
-        if source.preset or source.head:
-            raise InputError("timm takes --set architecture=NAME or --config, but no --preset or --head.")
+        if source.preset:
+            raise InputError("timm takes --set architecture=NAME or --config, but no --preset.")
         require_known(source.settings, ["architecture"], "setting")
         given, origin = source.checkpoint, "the module"
         if not isinstance(given, nn.Module) and not Path(given).exists() and Path(given).suffix not in SUFFIXES:
@@ -151,20 +152,20 @@ def _said_by_module(model: Any, origin: str, name: str) -> Statements:
     if published.get("num_classes") != model.num_classes:  # the names are those of the head that was replaced
         published.pop("label_names", None)
     tagged = ".".join(filter(None, [published["architecture"], published.get("tag")]))
-    known = tagged in timm.list_pretrained()
+    if tagged in timm.list_pretrained():
+        published["architecture"] = tagged
     current = {"num_classes": model.num_classes, "model_args": _arguments_of(model)}
-    return [(published | ({"architecture": tagged} if known else {}), origin), (current, origin)]
+    return [(published, origin), (current, origin)]
 
 
 def _described_file(checkpoint: Checkpoint, given: Path, overrides: Statements) -> Description:
-    args = checkpoint.metadata.get("args")
     statements: Statements = [
         ({"architecture": checkpoint.metadata.get("arch")}, "the checkpoint"),
-        (args if isinstance(args, Mapping) else getattr(args, "__dict__", {}), "the checkpoint"),
+        (checkpoint.section("args"), "the checkpoint"),
         *overrides,
     ]
     named = _described(statements).architecture
-    for path in sidecars(checkpoint.path or given, given, TIMM_SIDECARS):
+    for path in configs_beside(checkpoint.path or given, given, MODELS["timm"].config_files):
         config = read_config(path)
         theirs = config.get("architecture")
         if theirs and (named is None or str(theirs).partition(".")[0] == named.partition(".")[0]):
@@ -182,7 +183,8 @@ def _config(description: Description, weights: Weights) -> dict[str, Any]:
         heads = getattr(timm.models.get_pretrained_cfg(name), "classifier", None)
     except RuntimeError as error:
         raise InputError(f"timm does not know {name}: {first_line(error)}") from error
-    head = weights.get(f"{heads if isinstance(heads, str) or not heads else heads[0]}.weight")
+    first_head = heads[0] if isinstance(heads, list | tuple) and heads else heads  # distilled models have two
+    head = weights.get(f"{first_head}.weight")
     classes = description.num_classes if head is None else len(head)
     with torch.random.fork_rng(devices=[]):
         usual: Any = timm.create_model(name, num_classes=classes)  # it is only asked about itself
@@ -202,8 +204,10 @@ def _config(description: Description, weights: Weights) -> dict[str, Any]:
         "preprocessing": preprocessing,
         "labels": _labels(description, usual),
     }
-    checked: dict[str, Any] = json.loads(json.dumps(config | ({"model_args": model_args} if model_args else {})))
-    return checked
+    if model_args:
+        config["model_args"] = model_args
+    as_in_a_manifest: dict[str, Any] = json.loads(json.dumps(config))
+    return as_in_a_manifest
 
 
 def _labels(description: Description, usual: Any) -> list[str] | None:

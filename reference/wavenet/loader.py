@@ -3,39 +3,30 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from genexport.errors import InputError
+from genexport.reference.checkpoints.architectures import prefixes
 from genexport.reference.checkpoints.configured_loader import (
     ConfiguredLoader,
     Given,
-    prefixes,
     require_agreement,
     require_sizes,
     undecided,
 )
 from genexport.reference.checkpoints.loader import fill
 from genexport.reference.checkpoints.reading import Checkpoint
-from genexport.reference.checkpoints.settings import (
-    Parser,
-    boolean,
-    choice,
-    integer,
-    integers,
-    optional,
-    positive,
-    real,
-)
 from genexport.reference.checkpoints.weight_sets import Weights
 from genexport.reference.wavenet.config import AMPHION_KEYS, WaveNetConfig
 from genexport.reference.wavenet.layers import PARAMETRIZED_SPELLING, WeightNormed
 from genexport.reference.wavenet.model import WaveNet
 from genexport.reference.wavenet.presets import PRESETS, R9Y9_DEFAULTS
+from genexport.reference.wavenet.settings import WaveNetSettings
 from genexport.reference.wavenet.sizes import measure
-from genexport.runtime.wavenet.limits import WAVENET_FAMILIES
+from genexport.registry import MODELS
 from genexport.text import listed
 
 # What the weights cannot say, and how to write each value.
@@ -50,42 +41,18 @@ CHOICES = {
     "postprocess": "none|inv_preemphasis",
     "global_gain_scale": "X",
 }
-SIZES = ("layers", "residual_channels", "gate_channels", "skip_out_channels", "out_channels", "kernel_size")
-
-
-def _speaker_channels(value: Any) -> int:
-    """a whole number"""
-    return max(integer(value), 0)  # upstream writes -1 for none
 
 
 class WaveNetLoader(ConfiguredLoader):
+    row = MODELS["wavenet"]
+    schema = WaveNetSettings
     presets = PRESETS
-    parsers: ClassVar[Mapping[str, Parser]] = {
-        "family": choice(*WAVENET_FAMILIES),
-        "stacks": positive,
-        "legacy": boolean,
-        "input_type": choice("raw", "mulaw", "mulaw-quantize"),
-        "quantize_channels": positive,
-        "output_distribution": choice("Logistic", "Normal"),
-        "log_scale_min": optional(real),
-        "postprocess": choice("", "inv_preemphasis"),
-        "global_gain_scale": real,
-        "sample_rate": optional(positive),
-        # These are only compared with the weights.
-        **dict.fromkeys((*SIZES, "cin_channels"), positive),
-        "cin_pad": integer,
-        "gin_channels": _speaker_channels,
-        "upsample_scales": integers,
-        "hop_size": optional(positive),
-    }
 
-    def select(self, checkpoint: Checkpoint, head: str | None) -> Weights:
-        if head is not None:
-            raise InputError("--head picks among PixelLoss heads; a WaveNet has none.")
-        prefix, *others = prefixes(checkpoint, "conv_layers.0.conv1x1_skip.", "WaveNet")
+    def select(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> Weights:
+        prefix, *others = prefixes(checkpoint, self.row)
         if others:
-            options = ", ".join(f"--key {each.rstrip('.')}" for each in (prefix, *others) if each)
-            raise InputError(f"{checkpoint.name} holds several WaveNets.\nChoose one: {options}")
+            keys = ", ".join(f"--key {each.rstrip('.')}" for each in (prefix, *others) if each)
+            raise InputError(f"{checkpoint.name} holds several WaveNets.\nChoose one: {keys}")
         if strays := [key for key in checkpoint.tensors if not key.startswith(prefix)]:
             raise InputError(f"{checkpoint.name}: unexplained tensors: {listed(strays)}.")
         weights = {}
@@ -95,10 +62,9 @@ class WaveNetLoader(ConfiguredLoader):
             weights[key.removeprefix(prefix)] = tensor
         return weights
 
-    def embedded(self, checkpoint: Checkpoint, head: str | None) -> Mapping[str, Any] | None:
+    def embedded(self, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
         for key in ("hyper_parameters", "hparams", "config", "cfg", "args"):
-            found = checkpoint.metadata.get(key)
-            found = found if isinstance(found, Mapping) else getattr(found, "__dict__", {})
+            found = checkpoint.section(key)
             if "VOCODER" in found or "stacks" in found:
                 return found
         return None
@@ -116,7 +82,8 @@ class WaveNetLoader(ConfiguredLoader):
 
     def flattened(self, config: Mapping[str, Any], weights: Weights) -> Mapping[str, Any]:
         def section(name: str) -> Mapping[str, Any]:
-            return found if isinstance(found := config.get(name), Mapping) else {}
+            found = config.get(name)
+            return found if isinstance(found, Mapping) else {}
 
         if vocoder := section("VOCODER"):
             values = {ours: vocoder[theirs] for theirs, ours in AMPHION_KEYS.items() if theirs in vocoder}
@@ -159,12 +126,11 @@ class WaveNetLoader(ConfiguredLoader):
 
         needed = [key for key in _needed(values | sizes) if key not in sizes]
         if missing := {key: CHOICES[key] for key in needed if key not in values}:
-            raise undecided(
-                name, given, sizes, missing, [preset for preset in PRESETS if _fits(PRESETS[preset], sizes)]
-            )
+            fitting_presets = [preset for preset in PRESETS if _fits(PRESETS[preset], sizes)]
+            raise undecided(name, given, sizes, missing, fitting_presets)
         chosen: dict[str, Any] = {key: values[key] for key in needed} | {"sample_rate": values.get("sample_rate")}
         # Upstream ignores these two where they do not apply. Any other that is set is used, or refused below.
-        chosen |= {key: values[key] for key in given.overrides & CHOICES.keys() - {"legacy", "log_scale_min"}}
+        chosen |= {key: values[key] for key in (given.overrides & CHOICES.keys()) - {"legacy", "log_scale_min"}}
         try:
             config = WaveNetConfig(**(chosen | sizes))
         except InputError as error:
@@ -190,12 +156,17 @@ class WaveNetLoader(ConfiguredLoader):
 
 def _needed(known: Mapping[str, Any]) -> list[str]:
     """The settings that change what this model computes."""
-    family, scalar = known.get("family"), known.get("input_type") != "mulaw-quantize"
+    family = known.get("family")
     keys = ["family", "stacks"]
-    if family in ("r9y9-0.1", "r9y9-0.2") and scalar:
+    if family in ("r9y9-0.1", "r9y9-0.2") and known.get("input_type") != "mulaw-quantize":
         keys += ["input_type", "log_scale_min" if family == "r9y9-0.1" else "output_distribution"]
-        keys += ["quantize_channels"] if known.get("input_type") == "mulaw" else []
-    return keys + {"r9y9-0.1": ["legacy"], "r9y9-0.2": ["postprocess", "global_gain_scale"]}.get(str(family), [])
+        if known.get("input_type") == "mulaw":
+            keys.append("quantize_channels")
+    if family == "r9y9-0.1":
+        keys.append("legacy")
+    if family == "r9y9-0.2":
+        keys += ["postprocess", "global_gain_scale"]
+    return keys
 
 
 def _fits(preset: Mapping[str, Any], sizes: Mapping[str, Any]) -> bool:

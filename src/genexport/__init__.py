@@ -32,7 +32,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Each is imported on first use: a server that only loads needs no torch.
-_HOMES = {
+_MODULES = {
     "Recipe": "reference.recipe.definition",
     "export": "workflows.export",
     "load": "runtime.load",
@@ -43,6 +43,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "reference":
         return import_module("genexport.reference")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'genexport' has no attribute {name!r}")
-    return getattr(import_module(f"genexport.{_HOMES[name]}"), name)
+    return getattr(import_module(f"genexport.{_MODULES[name]}"), name)

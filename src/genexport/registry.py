@@ -1,120 +1,251 @@
-"""The tables of models and formats. Their parts are named, not imported, so that each loads only when it is used."""
+"""The table of models and the table of formats. This is the only shared file that names either.
 
-from dataclasses import dataclass
+A row's parts are given as "module:name" and not imported, so that each is loaded only when it is used.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from genexport.errors import InputError, UnavailableError
+from genexport.errors import UnavailableError
+from genexport.options import Option, require_choice
+
+PRECISIONS = ("fp32", "fp16", "int8")  # the most exact first
+DEVICES = ("cpu", "cuda")
+DEFAULT_MAX_BATCH = 64
+MAX_BATCH = 4096
+DEFAULT_FORMAT = "onnx"
+RECIPE = "recipe"
+RECIPE_GROUP = "genexport.recipes"  # of entry points
 
 
-def resolve(name: str) -> Any:
-    try:
-        return resolve_name(f"genexport.{name}")
-    except ModuleNotFoundError as error:
-        raise UnavailableError(f"This needs {error.name}, which is not installed: pip install {error.name}") from error
+@dataclass(frozen=True)
+class Demo:
+    """A small trained model that comes with genexport."""
+
+    folder: str  # in the package
+    checkpoint: str  # in that folder, as are the inputs
+    inputs: tuple[str, ...]
+    bundle: str  # the names to write under
+    output: str
+    output_kind: str  # a runtime.files.kinds.Kind
 
 
 @dataclass(frozen=True)
 class Model:
-    loader: str  # a reference.loading.Loader
+    title: str
+    loader: str  # a reference.checkpoints.loader.Loader
     graphs: str  # (eager module, Plan) -> graphs
     driver: str  # a runtime.driver.Driver
-    suite: str  # a validation.suite.Suite
-    service: str  # a runtime.serving.Service
-    files: str  # a module with `run` and `read_samples`, for files on disk
+    service: str  # a runtime.service.Service
+    run_files: str  # (driver, RunRequest, **run options) -> lines to print
+    suite: str  # a validation.checks.suite.Suite
+    read_samples: str  # (config, inputs, targets, **validate options) -> the user's data for that suite
+    export_options: tuple[Option, ...] = ()
+    run_options: tuple[Option, ...] = ()
+    validate_options: tuple[Option, ...] = ()
+    # Part of a tensor's name that gives the architecture away, and the same for others that are mistaken for it.
+    landmark: str | None = None
+    lookalikes: Mapping[str, str] = field(default_factory=dict)
+    config_files: tuple[str, ...] = ("{stem}.json", "hparams.json", "args.json")  # looked for beside a checkpoint
+    has_published_names: bool = False  # a name that is no file may stand for a checkpoint
+    libraries: tuple[str, ...] = ()  # those whose version can change its artifacts
+    # What genexport.reference offers of it, by the module in reference/ that defines it.
+    public_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    demo: Demo | None = None
 
 
 @dataclass(frozen=True)
 class Format:
     title: str
-    writer: str  # an exporter.formats.base.Writer
-    session: str  # a runtime.sessions.base.Session
-    audit: str | None  # file content -> what should not be in it; None where files are opaque
+    writer: str  # an exporter.formats.writer.Writer
+    session: str  # a runtime.sessions.session.Session
+    options: tuple[Option, ...] = ()
+    precisions: tuple[str, ...] = PRECISIONS
+    devices: tuple[str, ...] = DEVICES
+    # For files that suit only some machines: an artifact's details -> a name for those. A bundle keeps one of each.
+    variant: str | None = None
+    # The names of the graphs that it takes, if not all, and the format of the others within the same artifact.
+    graphs: tuple[str, ...] | None = None
+    other_graphs: str = DEFAULT_FORMAT
+    source_format: str | None = None  # its files are compiled from files of this format, which the bundle keeps
+    audit: str | None = None  # (a file's content, its data files' names) -> what should not be in it
+    libraries: tuple[str, ...] = ()  # those whose version can change its files
+    slow_to_write: bool = False  # too slow for `doctor` to try
 
 
-DEFAULT_MAX_BATCH = 64
-MAX_BATCH = 4096
-RECIPE = "recipe"
-RECIPE_GROUP = "genexport.recipes"
+SEED = Option("seed", int, "the seed of the noise. [default: fresh noise]", least=0)
+MEL_OPTIONS = (
+    Option("speaker", int, "the speaker's number."),
+    Option("layout", str, "frames-first or bands-first. Needed for a square mel."),
+    Option("any_range", bool, "take a mel outside its usual range."),
+)
 
 MODELS = {
     "wavenet": Model(
-        "reference.wavenet.loader:WaveNetLoader",
-        "exporter.wavenet.graphs:graphs",
-        "runtime.wavenet.driver:WaveNetDriver",
-        "validation.wavenet.suite:WaveNetSuite",
-        "runtime.wavenet.service:WaveNetService",
-        "runtime.wavenet.files",
+        title="WaveNet",
+        loader="reference.wavenet.loader:WaveNetLoader",
+        graphs="exporter.wavenet.graphs:graphs",
+        driver="runtime.wavenet.driver:WaveNetDriver",
+        service="runtime.wavenet.service:WaveNetService",
+        run_files="runtime.wavenet.files:run",
+        suite="validation.wavenet.suite:WaveNetSuite",
+        read_samples="validation.wavenet.samples:read_samples",
+        run_options=(
+            SEED,
+            *MEL_OPTIONS,
+            Option("sample_rate", int, "the rate to mark the WAV with.", least=1, most=2**24),
+            Option("parallel", bool, "generate segments side by side."),
+        ),
+        validate_options=MEL_OPTIONS,
+        landmark="conv_layers.0.conv1x1_skip.",
+        lookalikes={"dil_tanh.": "ESPnet's own WaveNet"},
+        public_names={
+            "wavenet.config": ("WaveNetConfig", "receptive_field_size"),
+            "wavenet.layers": ("Conv1d1x1", "ResidualConv1dGLU"),
+            "wavenet.model": ("WaveNet",),
+            "wavenet.upsample": ("ConvInUpsampleNetwork",),
+        },
+        demo=Demo(
+            folder="reference/wavenet/voice",
+            checkpoint="checkpoint.pth",
+            inputs=("hello-feats.npy",),
+            bundle="voice",
+            output="demo.wav",
+            output_kind="runtime.wavenet.wav_files:WAV",
+        ),
     ),
     "pixelloss": Model(
-        "reference.pixelloss.loader:PixelLossLoader",
-        "exporter.pixelloss.graphs:graphs",
-        "runtime.pixelloss.driver:PixelLossDriver",
-        "validation.pixelloss.suite:PixelLossSuite",
-        "runtime.pixelloss.service:PixelLossService",
-        "runtime.pixelloss.files",
+        title="PixelLoss",
+        loader="reference.pixelloss.loader:PixelLossLoader",
+        graphs="exporter.pixelloss.graphs:graphs",
+        driver="runtime.pixelloss.driver:PixelLossDriver",
+        service="runtime.pixelloss.service:PixelLossService",
+        run_files="runtime.pixelloss.files:run",
+        suite="validation.pixelloss.suite:PixelLossSuite",
+        read_samples="validation.pixelloss.samples:read_samples",
+        export_options=(Option("head", str, "which head of a FractalGen checkpoint, by part of its name."),),
+        run_options=(
+            SEED,
+            Option("temperature", float, "multiplies the logits. [default: 1]"),
+            Option("cfg", float, "the guidance weight. [default: 1]"),
+            Option("filter_threshold", float, "guidance never promotes a level less likely than this. [default: 0]"),
+        ),
+        landmark="r_codebook.weight",
+        libraries=("timm",),
+        public_names={
+            "pixelloss.layers": ("CausalAttention", "CausalBlock", "MlmLayer", "scaled_dot_product_attention"),
+            "pixelloss.model": ("PixelLoss",),
+        },
     ),
     "timm": Model(
-        "reference.timm.loader:TimmLoader",
-        "exporter.recipe.graphs:graphs",
-        "runtime.timm.driver:TimmDriver",
-        "validation.timm.suite:TimmSuite",
-        "runtime.recipe.service:RecipeService",
-        "runtime.timm.files",
+        title="timm",
+        loader="reference.timm.loader:TimmLoader",
+        graphs="exporter.recipe.graphs:graphs",
+        driver="runtime.timm.driver:TimmDriver",
+        service="runtime.recipe.service:RecipeService",
+        run_files="runtime.timm.files:run",
+        suite="validation.timm.suite:TimmSuite",
+        read_samples="validation.timm.samples:read_samples",
+        run_options=(Option("top", int, "how many classes to print. [default: 5]", least=1),),
+        config_files=("config.json",),
+        has_published_names=True,
+        libraries=("timm",),
     ),
     RECIPE: Model(
-        "reference.recipe.loader:RecipeLoader",
-        "exporter.recipe.graphs:graphs",
-        "runtime.recipe.driver:RecipeDriver",
-        "validation.recipe.suite:RecipeSuite",
-        "runtime.recipe.service:RecipeService",
-        "runtime.recipe.files",
+        title="Recipe",
+        loader="reference.recipe.loader:RecipeLoader",
+        graphs="exporter.recipe.graphs:graphs",
+        driver="runtime.recipe.driver:RecipeDriver",
+        service="runtime.recipe.service:RecipeService",
+        run_files="runtime.recipe.files:run",
+        suite="validation.recipe.suite:RecipeSuite",
+        read_samples="validation.recipe.samples:read_samples",
+        run_options=(SEED, Option("steps", int, "how many steps a sampler takes. [default: 1]", least=1)),
+        config_files=(),
+        libraries=("timm",),  # a user's module may be built from its layers
     ),
 }
 
 # In the order in which `load` prefers them.
 FORMATS = {
     "onnx": Format(
-        "ONNX",
-        "exporter.formats.onnx.writer:OnnxWriter",
-        "runtime.sessions.onnx:OnnxSession",
-        "validation.checks.purity:audit_onnx",
+        title="ONNX",
+        writer="exporter.formats.onnx.writer:OnnxWriter",
+        session="runtime.sessions.onnx:OnnxSession",
+        audit="validation.checks.purity:audit_onnx",
+        libraries=("onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
     ),
     "tensorrt": Format(
-        "TensorRT", "exporter.formats.tensorrt:TensorRTWriter", "runtime.sessions.tensorrt:TensorRTSession", None
+        title="TensorRT",
+        writer="exporter.formats.tensorrt:TensorRTWriter",
+        session="runtime.sessions.tensorrt:TensorRTSession",
+        options=(
+            Option("library", str, "tensorrt or rtx. [default: the first that works]", choices=("tensorrt", "rtx")),
+        ),
+        precisions=("fp32", "fp16"),
+        devices=("cuda",),
+        variant="runtime.sessions.tensorrt_library:variant_of",
+        source_format="onnx",
+        libraries=(
+            *("onnx", "onnxscript"),
+            *("tensorrt", "tensorrt-cu12", "tensorrt-cu13", "tensorrt-rtx-cu12", "tensorrt-rtx-cu13"),
+        ),
     ),
     "torchscript": Format(
-        "TorchScript",
-        "exporter.formats.torchscript:TorchScriptWriter",
-        "runtime.sessions.torch:TorchScriptSession",
-        "validation.checks.purity:audit_torchscript",
+        title="TorchScript",
+        writer="exporter.formats.torchscript:TorchScriptWriter",
+        session="runtime.sessions.torch:TorchScriptSession",
+        audit="validation.checks.purity:audit_torchscript",
     ),
-    "aoti": Format("AOTInductor", "exporter.formats.aoti:AotiWriter", "runtime.sessions.aoti:AotiSession", None),
+    "aoti": Format(
+        title="AOTInductor",
+        writer="exporter.formats.aoti:AotiWriter",
+        session="runtime.sessions.aoti:AotiSession",
+        variant="runtime.sessions.aoti:variant_of",
+        slow_to_write=True,
+    ),
 }
 
 
+def resolve(part: str) -> Any:
+    """Import one part of a row."""
+    try:
+        return resolve_name(f"genexport.{part}")
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"This needs {error.name}, which is not installed: pip install {error.name}") from error
+
+
+def model_named(name: str) -> Model:
+    return MODELS[require_choice(name, MODELS, "model")]
+
+
+def format_named(name: str) -> Format:
+    return FORMATS[require_choice(name, FORMATS, "format")]
+
+
+def built_in_models() -> list[str]:
+    return [name for name in MODELS if name != RECIPE]
+
+
 def identify(name: str) -> tuple[str, str | None]:
-    """What a user typed as MODEL -> its row, and package.module:recipe if it is a recipe."""
+    """What a user typed as MODEL -> the name of its row, and package.module:recipe if it is a recipe."""
     if ":" in name:
         return RECIPE, name
-    if name in MODELS.keys() - {RECIPE}:
+    if name in built_in_models():
         return name, None
     from importlib.metadata import entry_points
 
     installed = {entry.name: entry.value for entry in entry_points(group=RECIPE_GROUP)}
-    choices = [*(model for model in MODELS if model != RECIPE), *installed, "package.module:recipe"]
-    return RECIPE, installed[one_of(name, choices, "model")]
+    require_choice(name, [*built_in_models(), *installed, "package.module:recipe"], "model")
+    return RECIPE, installed[name]
 
 
-def model_named(name: str) -> Model:
-    return MODELS[one_of(name, MODELS, "model")]
+def options_of_models() -> list[Option]:
+    """The export options of every model."""
+    return [option for model in MODELS.values() for option in model.export_options]
 
 
-def format_named(name: str) -> Format:
-    return FORMATS[one_of(name, FORMATS, "format")]
-
-
-def one_of(value: str, choices: Any, what: str) -> str:
-    if value not in choices:
-        raise InputError(f"There is no {what} {value!r}. Choose from: {', '.join(choices)}.")
-    return value
+def all_export_options() -> list[Option]:
+    return options_of_models() + [option for format in FORMATS.values() for option in format.options]

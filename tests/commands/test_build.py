@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import genexport
-from genexport.workflows import build as building
+from genexport.workflows import build_key
 from support import CASES, HEAD, run
 
 TABLE = '[[bundle]]\nname = "{0}"\nmodel = "pixelloss"\ncheckpoint = "{0}/checkpoint.pth"\nformats = ["onnx"]\n'
@@ -27,7 +27,7 @@ def built(result):
 
 def test_only_what_changed_is_built(cli, project, monkeypatch):
     root = project.parent
-    monkeypatch.setattr(building, "REMEMBERED_SIZE", 0)
+    monkeypatch.setattr(build_key, "REMEMBERED_SIZE", 0)
     assert built(cli("build", project)) == ["a", "b"]
     assert built(cli("build", project)) == []
     shutil.copytree(CASES / "pixelloss-bare", root / "b", dirs_exist_ok=True)
@@ -45,7 +45,7 @@ def test_only_what_changed_is_built(cli, project, monkeypatch):
     program = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import genexport.__main__"
     assert run(sys.executable, "-c", program, "build", cwd=moved).endswith("ready in artifacts\nFalse\n")
     assert run("sha256sum", "-c", "SHA256SUMS", cwd=Path(moved, "artifacts")).count("OK") == 8
-    monkeypatch.setattr(building, "__version__", "next")
+    monkeypatch.setattr(build_key, "__version__", "next")
     assert built(cli("build", Path(moved, "genexport.toml"))) == ["a", "b"]
 
 
@@ -70,9 +70,14 @@ def test_one_failure_does_not_stop_the_rest(cli, project, monkeypatch):
         (TABLE.format("a").replace("onnx", "onxx"), "no format 'onxx'"),
         (TABLE.format("../a"), "plain folder name"),
         (TABLE.format("a") + TABLE.format("A"), "used twice"),
-        ('[[bundle]]\nname = "a"\n', "needs model"),
+        ('[[bundle]]\nname = "a"\n', "needs model and checkpoint and formats"),
+        (TABLE.format("a") + "max_batch = true", "max_batch is True, but must be a whole number"),
+        (TABLE.format("a") + "library = 3", "library is 3, but must be text in quotes"),
+        (TABLE.format("a") + "precisions = []", "a list of names"),
+        (TABLE.format("a") + "set = 'stacks=2'", "must be a table"),
+        ("title = 'mine'\n" + TABLE.format("a"), "and nothing else; it has: title, bundle"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_a_bad_project_file(cli, text, cause):
     Path("genexport.toml").write_text(text)

@@ -20,7 +20,8 @@ OTHER = "pixelloss-bare"
 
 
 def labels(folder):
-    return [artifact.label for artifact in Bundle(folder).manifest.artifacts]
+    manifest = Bundle(folder).manifest
+    return [manifest.label(artifact) for artifact in manifest.artifacts]
 
 
 def test_another_format_adds_and_other_weights_need_force(cli, tmp_path):
@@ -116,7 +117,7 @@ def test_two_exports_at_once_both_land(tmp_path):
 def test_the_manifest_records_what_was_made_and_checked(exported):
     manifest = json.loads((exported(HEAD) / "manifest.json").read_text())
     (artifact,) = manifest["artifacts"]
-    assert (manifest["format_version"], manifest["config"]["num_heads"]) == (1, 4)
+    assert (manifest["format_version"], manifest["config"]["num_heads"]) == (2, 4)
     assert artifact["validation"]["status"] == "passed" and {"torch", "onnx"} < artifact["versions"].keys()
     assert [port["name"] for port in artifact["graphs"]["sample"]["signature"]["outputs"]] == [
         "pixels",

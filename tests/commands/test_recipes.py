@@ -12,7 +12,7 @@ from PIL import Image
 
 import genexport
 from genexport.runtime.bundle.folder import Bundle
-from genexport.workflows.validate import open_eager
+from genexport.workflows.validator import open_eager
 from support import ROOT, put_hashes_right, run
 
 SAMPLER = "recurrent_sampler:recipe"
@@ -166,7 +166,7 @@ def test_a_classifier_in_int8_is_judged_on_photographs(tmp_path):
         genexport.export("timm", model, "torchscript", tmp_path / each, precision=each) for each in ("int8", "fp32")
     )
     assert (low / "forward.int8.pt").stat().st_size < 0.5 * (exact / "forward.fp32.pt").stat().st_size
-    images = open_eager(Bundle(low))[2].example(batch=8)["image"]
+    images = open_eager(Bundle(low)).module.example(batch=8)["image"]
     # Neighbouring pixels of a photograph are alike, and those of noise are not.
     assert images.diff().std() < 0.5 * images.std() and len(images.unique(dim=0)) == 8
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -6,11 +7,19 @@ import torch
 import genexport
 from genexport.exporter.graph import Capabilities, Plan
 from genexport.exporter.pixelloss.graphs import graphs
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.bundle.manifest import variant_named_by
+from genexport.workflows.publish import publish
 from support import HEAD, HEADS, SPEAKERS, WAVENETS, assert_conforms, edit_manifest, random_head
 
 # Each takes up to a minute to compile.
 CASES = WAVENETS + HEADS if os.environ.get("GENEXPORT_ALL_AOTI") else [SPEAKERS, HEAD]
 pytestmark = pytest.mark.xdist_group("aoti")
+
+
+def as_if_built_with(details, artifact):
+    artifact["details"] |= details
+    artifact["variant"] = variant_named_by("aoti", artifact["details"])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -24,7 +33,7 @@ def test_packages_agree_with_upstream(exported, case):
 )
 def test_a_package_for_another_machine_is_refused(copied, change, cause):
     bundle = copied(HEAD, "aoti")
-    edit_manifest(bundle, lambda manifest: manifest["artifacts"][0]["details"].update(change))
+    edit_manifest(bundle, lambda manifest: as_if_built_with(change, manifest["artifacts"][0]))
     with pytest.raises(genexport.UnavailableError, match=cause):
         genexport.load(bundle)
     report = genexport.validate(bundle, "cpu")
@@ -40,3 +49,21 @@ def test_for_cuda_a_pixel_out_of_range_gives_nan_and_no_bad_index():
         logits, _, loss = guarded(target, cond)
         torch.testing.assert_close(logits[::2], head.predict(target[::2], [cond[::2]])[0], atol=1e-4, rtol=0)
     assert loss.isnan().tolist() == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("other_machine", "variant"),
+    [({"device": "cuda", "gpu": "sm_1"}, r"cuda-\w+-\w+-sm_1"), ({"processor_features": ["avx9000"]}, "baseline")],
+)
+def test_a_package_for_another_machine_stays_beside_this_ones(exported, copied, cli, other_machine, variant):
+    bundle = copied(HEAD, "aoti")
+    edit_manifest(bundle, lambda manifest: as_if_built_with(other_machine, manifest["artifacts"][0]))
+    for _ in range(2):  # the second replaces the first
+        publish(Bundle(exported(HEAD, "aoti")), bundle, force=False)
+
+    artifacts = Bundle(bundle).manifest.artifacts
+    assert len(artifacts) == 2 and len(list(bundle.glob("*.pt2"))) == 4
+    model = genexport.load(bundle)
+    assert model.artifact.graphs["sample"].file == f"sample.{model.artifact.variant}.fp32.pt2"
+    assert_conforms(HEAD, model)
+    assert re.search(rf"{variant}\) +execution +not run", cli("validate", bundle, "--device", "cpu").out)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import genexport
-from genexport.exporter.formats.onnx.writer import onnx_bytes
+from genexport.exporter.formats.onnx.lowering import lower
 from genexport.exporter.graph import Affine, Graph, Plan, Rows
 from genexport.exporter.precision import Int8MatMul, Reduction, lowered, reduced
 from genexport.exporter.wavenet.graphs import graphs
@@ -93,7 +93,7 @@ def test_a_row_of_zeros_has_no_scale_and_still_gives_zeros():
             return (self.affine(x),)
 
     signature = Signature((Port("x", (BATCH, 8)),), (Port("y", (BATCH, 4)),), {BATCH: Range(1, 2, 2)})
-    content = onnx_bytes(reduced(Graph("product", Product(), signature), Reduction("int8")))
+    content = lower(reduced(Graph("product", Product(), signature), Reduction("int8"))).SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     (y,) = session.run(None, {"x": np.array([[0] * 8, [1] * 8], np.float32)})
     np.testing.assert_allclose(y, [[0] * 4, [8] * 4], rtol=0.01, atol=0)
@@ -163,7 +163,7 @@ def test_random_wavenets_pass_centred(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(exporting, "reductions", lambda graphs, precision: [Reduction(precision, centred=True)])
     model = random_wavenet(seed, layers=6, stacks=2)
     bundle = genexport.export("wavenet", model, ("onnx", "torchscript")[seed % 2], tmp_path, precision="int8")
-    assert Bundle(bundle).manifest.artifacts[0].validation["checks"]["speech"] == "passed"
+    assert Bundle(bundle).manifest.artifacts[0].validation.checks["speech"] == "passed"
 
 
 @pytest.mark.parametrize("inputs", [1, 7, 336])

@@ -7,14 +7,15 @@ import pytest
 
 import genexport
 from genexport import reference
+from genexport.exporter.formats.writer import Destination, Target
 from genexport.exporter.wavenet.graphs import graphs
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.sessions.session import has_gpu
-from genexport.workflows.export import Target
 from support import HEAD, SPEAKERS, VOICE, checkpoint
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")
 without_gpu = pytest.mark.skipif(has_gpu(), reason="describes a machine without a GPU")
+RTX = {"library": "rtx"}
 # Every family, and every kind of output.
 KINDS = ["wavenet-amphion-mulaw", SPEAKERS, VOICE, HEAD]
 
@@ -22,13 +23,13 @@ KINDS = ["wavenet-amphion-mulaw", SPEAKERS, VOICE, HEAD]
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("case", KINDS)
 def test_engines_have_the_declared_ports_and_profiles(exported, case, precision):
-    bundle, writer = Bundle(exported(case, "tensorrt", precision)), Target("tensorrt", precision, "rtx").writer()
+    bundle, writer = Bundle(exported(case, "tensorrt", precision)), Target("tensorrt", precision, RTX).writer()
     (artifact,), trt = bundle.manifest.artifacts, writer.trt
     assert artifact.details["library_version"] == trt.__version__ and artifact.details["target_gpus"]
     writer.profiles = artifact.details["profiles"]
     for name, graph in artifact.graphs.items():
         builder, signature = trt.Builder(writer.logger), graph.signature
-        network, _parser = writer.parse(builder, name, bundle.read(graph.source))
+        network, _parser = writer.parse(builder, name, bundle.path(graph.source))
         inputs = [network.get_input(i) for i in range(network.num_inputs)]
         outputs = [network.get_output(i) for i in range(network.num_outputs)]
         for tensor, port in zip(inputs + outputs, signature.inputs + signature.outputs, strict=True):
@@ -48,14 +49,14 @@ def test_engines_have_the_declared_ports_and_profiles(exported, case, precision)
         halves = {layer.type for layer in layers if layer.get_output(0).dtype == trt.float16}
         assert (trt.LayerType.MATRIX_MULTIPLY in halves) == (precision == "fp16" and name != "condition")
         assert not halves & {trt.LayerType.SOFTMAX, trt.LayerType.NORMALIZATION, trt.LayerType.ACTIVATION}
-        assert len(bundle.read(graph.file)) > 10_000
+        assert bundle.path(graph.file).stat().st_size > 10_000
 
 
 def test_an_engine_is_at_most_twice_its_weights(tmp_path):
     model = reference.WaveNet(reference.WaveNetConfig("r9y9-0.2", 24, 4, 128, 256, 128, 30, cin_pad=2)).eval()
     model.make_generation_fast_()
-    writer = Target("tensorrt", library="rtx").writer()
-    file = writer.write(graphs(model, writer.plan())[2], tmp_path, "generate").file
+    writer = Target("tensorrt", options=RTX).writer()
+    file = writer.write(graphs(model, writer.plan())[2:], Destination(tmp_path, "fp32"))["generate"].file
     assert (tmp_path / file).stat().st_size <= 2 * sum(x.nbytes for x in model.parameters())
 
 
@@ -72,12 +73,21 @@ def test_without_a_gpu_an_engine_is_built_and_not_run(cli):
     cli("tensorrt", "pixelloss", checkpoint(HEAD), "--precision", "int8", status=2)
 
 
-def test_the_parsers_errors_are_shown():
+def test_the_parsers_errors_are_shown(tmp_path):
     import onnx.parser
 
     source = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 20]> g (float[2,2] x) => (float y) { y = Det(x) }'
     )
-    writer = Target("tensorrt", library="rtx").writer()
+    writer = Target("tensorrt", options=RTX).writer()
+    onnx.save(source, tmp_path / "odd.onnx")
     with pytest.raises(genexport.GenexportError, match=r"(?s)cannot parse the odd graph:.*Det"):
-        writer.parse(writer.trt.Builder(writer.logger), "odd", source.SerializeToString())
+        writer.parse(writer.trt.Builder(writer.logger), "odd", tmp_path / "odd.onnx")
+
+
+def test_an_engine_is_built_from_a_source_with_a_data_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("genexport.exporter.formats.onnx.writer.SHARING_FROM_BYTES", 0)
+    bundle = Bundle(genexport.export("pixelloss", checkpoint(HEAD), "tensorrt", tmp_path, library="rtx"))
+    graph = bundle.manifest.artifacts[0].graphs["sample"]
+    assert (graph.data, graph.source_data) == ((), ("weights.fp32.rtx.data",))
+    assert genexport.validate(tmp_path, "cpu", only="sample").checks[-1].passed

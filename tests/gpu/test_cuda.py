@@ -14,7 +14,19 @@ from genexport.registry import FORMATS, MODELS, resolve
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.sessions.cuda import Cuda
 from genexport.runtime.sessions.tensorrt import EngineRunner
-from support import HEAD, HEADS, SPEAKERS, VOICE, WAVENETS, Unbatched, assert_conforms, checkpoint, expected, model_of
+from support import (
+    HEAD,
+    HEADS,
+    ROOT,
+    SPEAKERS,
+    VOICE,
+    WAVENETS,
+    Unbatched,
+    assert_conforms,
+    checkpoint,
+    expected,
+    model_of,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -51,7 +63,7 @@ def test_eager_on_cuda_agrees_with_upstream(case):
 def test_artifacts_on_cuda_agree_with_upstream_and_with_eager_on_cuda(exported, format, case):
     bundle = exported(case, format)
     record = Bundle(bundle).manifest.artifacts[0].validation
-    assert (record["status"], record["device"], record["eager_device"]) == ("passed", "cuda", "cuda")
+    assert (record.status, record.validated_on, record.devices["cuda"].eager_device) == ("passed", ["cuda"], "cuda")
     model = genexport.load(bundle, device="cuda")
     for convert in (np.asarray, on_gpu, on_gpu):  # the later runs are replays
         assert_conforms(case, model, convert)
@@ -60,7 +72,7 @@ def test_artifacts_on_cuda_agree_with_upstream_and_with_eager_on_cuda(exported, 
 @pytest.mark.parametrize("case", ["wavenet-speech-mixture", HEAD])
 def test_fp16_passes_its_gate_in_real_fp16(exported, format, case):
     record = Bundle(exported(case, format, "fp16")).manifest.artifacts[0].validation
-    assert record["device"] == "cuda" and set(record["checks"].values()) == {"passed"}
+    assert record.validated_on == ["cuda"] and set(record.checks.values()) == {"passed"}
 
 
 def test_cuda_tensors_stay_on_the_device(exported, format, monkeypatch):
@@ -110,6 +122,30 @@ def test_aoti_on_cuda(tmp_path, case):
     genexport.export(model_of(case), checkpoint(case), "aoti", tmp_path, device="cuda")
     for convert in (np.asarray, on_gpu):
         assert_conforms(case, genexport.load(tmp_path), convert)
+
+
+def test_each_device_gets_a_record_of_its_own(copied, format):
+    if format == "tensorrt":
+        pytest.skip("engines have only one device")
+    assert genexport.validate(bundle := copied(HEAD, format), "cpu").passed
+    assert Bundle(bundle).manifest.artifacts[0].validation.validated_on == ["cuda", "cpu"]
+
+
+def test_a_cuda_package_stands_beside_the_cpu_one(tmp_path):
+    for device in ("cpu", "cuda"):
+        genexport.export("pixelloss", checkpoint(HEAD), "aoti", tmp_path, device=device)
+    for device in ("cpu", "cuda"):
+        model = genexport.load(tmp_path, device=device)
+        assert model.artifact.variant.startswith(device)
+        assert_conforms(HEAD, model)
+        assert genexport.validate(tmp_path, device).passed
+
+
+def test_a_recipes_state_comes_back_from_the_gpu(users_code, format):
+    sampler = users_code("sampler", (ROOT / "examples" / "recurrent_sampler.py").read_text())
+    bundle = genexport.export("sampler:recipe", sampler.Sampler(16), format, "b")
+    tokens = genexport.load(bundle, device="cuda").generate(5, seed=0)["token"]
+    assert isinstance(tokens, np.ndarray) and tokens.shape == (5, 1)
 
 
 class TorchContext:

@@ -172,11 +172,12 @@ def fractalgen(main, guiding, **more):
 def test_an_option_picks_the_guiding_head(tmp_path):
     torch.save(fractalgen(reference.PixelLoss(6, 8, 1, 4), reference.PixelLoss(5, 16, 2, 4)), tmp_path / "m.pth")
     widths = [
-        PixelLossLoader().load(Source(tmp_path / "m.pth", head=head)).config["width"] for head in (None, "guiding")
+        PixelLossLoader().load(Source(tmp_path / "m.pth", options={"head": head})).config["width"]
+        for head in (None, "guiding")
     ]
     assert widths == [8, 16]
     with pytest.raises(InputError, match=r"--head generator\.guiding_pixel_loss"):
-        PixelLossLoader().load(Source(tmp_path / "m.pth", head="other"))
+        PixelLossLoader().load(Source(tmp_path / "m.pth", options={"head": "other"}))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

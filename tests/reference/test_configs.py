@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -98,6 +99,31 @@ def test_a_bare_head_needs_its_head_count(cli):
     error = cli("onnx", "pixelloss", "bare.pth", status=2).err
     assert "--set num_heads=N" in error and "--preset fractalmar_large_in256" in error
     assert "does not divide" in cli("onnx", "pixelloss", "bare.pth", "--set", "num_heads=5", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expectation"),
+    [
+        ("stacks", True, "a whole number from 1 up"),
+        ("stacks", 2.5, "a whole number from 1 up"),
+        ("stacks", None, "a whole number from 1 up"),
+        ("stacks", "1e999", "a whole number from 1 up"),
+        ("sample_rate", [], "a whole number from 1 up, or none"),
+        ("global_gain_scale", "nan", "a finite number"),
+        ("legacy", "perhaps", "true or false"),
+        ("postprocess", 0, "one of none, inv_preemphasis"),
+        ("upsample_scales", [4, 0], "a list of whole numbers"),
+    ],
+)
+def test_a_wrong_value_is_named_with_what_it_must_be(key, value, expectation):
+    with pytest.raises(InputError) as refusal:
+        config_of(VOICE, settings={key: value})
+    assert str(refusal.value) == f"--set: {key} is {value!r}, but must be {expectation}."
+
+
+def test_values_may_be_written_out_or_come_from_numpy():
+    written = {"stacks": "2.0", "upsample_scales": "[4, 4]", "postprocess": "INV_preemphasis", "legacy": np.False_}
+    assert config_of(VOICE, settings=written | {"layers": np.int64(6), "hop_size": "None"}) == config_of(VOICE)
 
 
 def test_bad_settings(cli):

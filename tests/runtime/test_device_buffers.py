@@ -152,10 +152,10 @@ def stand_in(monkeypatch, tmp_path):
         bundle = Bundle(
             genexport.export(model_of(case), checkpoint(case), "tensorrt", tmp_path, library="rtx", max_batch=3)
         )
-        graphs = {bundle.read(graph.file): graph for graph in bundle.manifest.artifacts[0].graphs.values()}
+        graphs = {bundle.path(graph.file).read_bytes(): graph for graph in bundle.manifest.artifacts[0].graphs.values()}
 
         def deserialize(content):
-            context = HostContext(device, bundle.read(graphs[content].source), graphs[content].signature)
+            context = HostContext(device, bundle.path(graphs[content].source).read_bytes(), graphs[content].signature)
             assert hasattr(trt.IRuntimeConfig, "dynamic_shapes_kernel_specialization_strategy")
             engine = SimpleNamespace(
                 create_runtime_config=SimpleNamespace,

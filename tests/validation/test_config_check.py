@@ -8,11 +8,10 @@ import torch
 import genexport
 from genexport.reference.checkpoints.loader import Source
 from genexport.reference.wavenet.loader import WaveNetLoader
-from genexport.runtime.files.inputs import RunOptions
-from genexport.runtime.wavenet.files import read_samples
 from genexport.validation.checks.config_fit import check_config
 from genexport.validation.checks.config_search import Search
 from genexport.validation.checks.scoring import Sample
+from genexport.validation.wavenet.samples import read_samples
 from genexport.validation.wavenet.scorer import WaveNetScorer
 from support import ANOTHER_VOICE, CASES, HEAD, HELLO, SPEAKERS, TRAINED_VOICES, checkpoint, expected, mel_of, read_wav
 
@@ -126,7 +125,7 @@ def test_the_oldest_familys_recording_starts_where_its_mel_does(exported, tmp_pa
     np.save(tmp_path / "mel.npy", np.full((30, 20), 0.5))
     np.save(tmp_path / "audio.npy", np.full(30 * 16 - shortfall, 0.5))
     config = genexport.load(exported(SPEAKERS)).config
-    (sample,) = read_samples(config, [tmp_path / "mel.npy"], [tmp_path / "audio.npy"], RunOptions(speaker=0))
+    (sample,) = read_samples(config, [tmp_path / "mel.npy"], [tmp_path / "audio.npy"], speaker=0)
     assert np.flatnonzero(sample.target)[0] == padding
 
 

@@ -13,12 +13,12 @@ import torch
 from onnx import helper, numpy_helper
 
 import genexport
+from genexport.exporter.formats.writer import Destination, Target
 from genexport.exporter.precision import Reduction, reduced
 from genexport.registry import MODELS, resolve
 from genexport.runtime.bundle.folder import Bundle
 from genexport.validation.checks.purity import onnx_nodes
-from genexport.workflows.export import Target
-from genexport.workflows.validate import Validation, open_eager
+from genexport.workflows.validator import Validator, open_eager
 from support import HEAD, SPEAKERS, VOICE, put_hashes_right
 
 CLASSES, DEEP_HEAD = "wavenet-r9y9-0.1-mulaw", "pixelloss-bare"
@@ -35,13 +35,13 @@ def rewrite(bundle, name, change):
 def reexport(bundle, name, change_eager=lambda eager: None, wrap=lambda module: module):
     """Write one graph again, from a changed model."""
     opened = Bundle(bundle)
-    (artifact,), eager = opened.manifest.artifacts, open_eager(opened)[2]
+    (artifact,), eager = opened.manifest.artifacts, open_eager(opened).module
     writer = Target(artifact.format, artifact.precision).writer()
     with torch.no_grad():
         change_eager(eager)
         graph = next(g for g in resolve(MODELS[opened.manifest.model].graphs)(eager, writer.plan()) if g.name == name)
         graph = reduced(graph, Reduction(artifact.precision))
-        writer.write(replace(graph, module=wrap(graph.module)), bundle, f"{name}.{artifact.precision}")
+        writer.write([replace(graph, module=wrap(graph.module))], Destination(bundle, artifact.precision))
     put_hashes_right(bundle)
 
 
@@ -145,7 +145,7 @@ def test_every_matrix_off_by_one_percent(copied, case, graph, check):
     path, opened = bundle / f"{graph}.fp32.onnx", Bundle(bundle)
     clean, validation = (
         onnx.load(path),
-        Validation(opened.manifest.model, opened.manifest.config, open_eager(opened)[2], "cpu"),
+        Validator(opened.manifest.model, opened.manifest.config, open_eager(opened).module, "cpu"),
     )
     missed, count = [], len(matrices(clean))
     for i in range(count):

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import genexport
-from support import CASES, HEAD, checkpoint, put_hashes_right, snapshot
+from support import CASES, HEAD, checkpoint, edit_manifest, put_hashes_right, snapshot
 
 CONDITIONS, TARGETS = (CASES / HEAD / f"{name}.npy" for name in ("conditions", "targets"))
 DATA = ("--inputs", CONDITIONS, "--targets", TARGETS)
@@ -91,3 +91,37 @@ def test_build_makes_a_failed_artifact_again(cli):
     assert "so it is built again" in cli("build").out
     assert statuses("artifacts/b") == {"onnx": "passed"}
     cli("validate")
+
+
+def with_failure_on_cuda(manifest, check):
+    failure = {check: {"detail": "it went wrong", "blames_data": False}}
+    record = {"eager_device": "cuda", "checks": {check: "failed"}, "failures": failure}
+    manifest["artifacts"][0]["validation"]["devices"]["cuda"] = record
+
+
+def test_a_failure_on_one_device_leaves_another_where_that_check_passed(cli, tmp_path):
+    cli("onnx", "pixelloss", checkpoint(HEAD), "-o", "b", "--device", "cpu")
+    edit_manifest(tmp_path / "b", lambda manifest: with_failure_on_cuda(manifest, "sample"))
+    assert genexport.load("b", device="cpu").device == "cpu"
+    with pytest.raises(genexport.ValidationError, match="failed its sample check on cuda"):
+        genexport.load("b", device="cuda")
+    assert "only a validation on cuda" in cli("validate", "b", "--device", "cpu", status=1).err
+    assert "passed on cpu\n  failed sample on cuda" in cli("inspect", "b").out
+
+
+def test_a_failure_counts_on_a_device_where_that_check_never_ran(cli, tmp_path):
+    cli("onnx", "pixelloss", checkpoint(HEAD), "-o", "b", "--device", "cpu")
+    edit_manifest(tmp_path / "b", lambda manifest: with_failure_on_cuda(manifest, "own inputs"))
+    with pytest.raises(genexport.ValidationError, match="failed its own inputs check on cuda"):
+        genexport.load("b", device="cpu")
+    cli("validate", "b", "--device", "cpu", "--inputs", CONDITIONS, "--only", "own inputs")
+    assert genexport.load("b", device="cpu") and statuses("b") == {"onnx": "failed"}
+
+
+def test_a_manifest_that_only_says_failed_is_believed(cli, copied):
+    edit_manifest(
+        bundle := copied(HEAD), lambda manifest: manifest["artifacts"][0]["validation"].update(status="failed")
+    )
+    assert "gives no reason" in cli("run", bundle, CONDITIONS, "-o", "a.npy", status=1).err
+    cli("validate", bundle)
+    assert statuses(bundle) == {"onnx": "passed"}

@@ -1,5 +1,6 @@
 """Compares an artifact's results with the eager model's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from genexport.reference.sampling import pick
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.tolerances import distance
 
@@ -23,32 +25,50 @@ def first_true(mask: Tensor, axes: Sequence[str]) -> dict[str, int]:
     return {axes[axis]: int(at) for axis, at in zip(order, index, strict=True)}
 
 
-def compare(name: str, actual: Tensor, expected: Tensor, allowed: float | Tensor, axes: Sequence[str]) -> Outcome:
-    """NaN never passes."""
+def compare(
+    name: str, actual: Tensor, expected: Tensor, allowed: float | Tensor, axes: Sequence[str], oracle: str = "eager"
+) -> Outcome:
+    """NaN never passes. `oracle` says where the expected values came from."""
     if actual.shape != expected.shape:
         return Outcome(False, f"{name} has shape {tuple(actual.shape)}; expected {tuple(expected.shape)}")
     errors = distance(actual, expected)
     limits = torch.as_tensor(allowed, dtype=errors.dtype, device=errors.device).expand_as(errors)
     bad = ~(errors <= limits)
     if not bad.any():
-        worst = (errors / limits).nan_to_num(0.0).argmax()
-        return Outcome(True, name, float(errors.flatten()[worst]), float(limits.flatten()[worst]))
+        closest = (errors / limits).nan_to_num(0.0).argmax()
+        return Outcome(True, name, float(errors.flatten()[closest]), float(limits.flatten()[closest]))
     where = first_true(bad, axes)
     at = tuple(where[axis] for axis in axes)
     detail = (
-        f"{name} is {float(actual[at]):.7g} where eager has {float(expected[at]):.7g}; "
+        f"{name} is {float(actual[at]):.7g} where {oracle} has {float(expected[at]):.7g}; "
         f"{int(bad.sum()):,} of {bad.numel():,} values are off, by up to {float(errors.max()):.2g}"
     )
     return Outcome(False, detail, float(errors[at]), float(limits[at]), where)
 
 
 def gate(divergence: Tensor, likelihood_change: Tensor) -> Outcome:
-    """Judge a lower precision. Both are in nats per item."""
-    kl, changes = float(divergence.mean()) / np.log(2), likelihood_change.flatten() / np.log(2)
+    """Judge a lower precision. Both are in nats, with one value for each item."""
+    kl = float(divergence.mean()) / math.log(2)
+    changes = likelihood_change.flatten() / math.log(2)
+    change = float(changes.mean())
     # The change is a mean over random items, so it gets the benefit of its own uncertainty.
-    change, doubt = float(changes.mean()), 3 * float(changes.std()) / len(changes) ** 0.5
-    passed = kl <= MAX_KL and abs(change) <= MAX_LIKELIHOOD_CHANGE + doubt
-    return Outcome(bool(passed), f"KL {kl:.2g} bits, likelihood {change:+.2g} bits", float(kl), MAX_KL)
+    uncertainty = 3 * float(changes.std()) / len(changes) ** 0.5
+    allowed_change = MAX_LIKELIHOOD_CHANGE + uncertainty
+    detail = (
+        f"KL {kl:.2g} bits (allowed {MAX_KL}), "
+        f"likelihood {change:+.2g} bits (allowed {MAX_LIKELIHOOD_CHANGE} + {uncertainty:.2g} for sampling noise)"
+    )
+    if kl <= MAX_KL and not abs(change) <= allowed_change:
+        return Outcome(False, detail, abs(change), allowed_change, gated=True)
+    return Outcome(kl <= MAX_KL, detail, kl, MAX_KL, gated=True)
+
+
+def class_gate(logits: Tensor, expected: Tensor, uniform: Tensor) -> Outcome:
+    """The gate for logits over classes, (..., n). The likelihood is that of what eager draws with `uniform`."""
+    probabilities = expected.softmax(-1)
+    log_ratio = logits.log_softmax(-1) - expected.log_softmax(-1)
+    divergence = -(probabilities * log_ratio).where(probabilities > 0, 0.0).sum(-1)
+    return gate(divergence, log_ratio.gather(-1, pick(probabilities, uniform)))
 
 
 def wanting_headroom(outcome: Outcome, factor: float) -> Outcome:
@@ -57,11 +77,24 @@ def wanting_headroom(outcome: Outcome, factor: float) -> Outcome:
     return replace(outcome, narrow=narrow)
 
 
-def worst(outcomes: Sequence[Outcome], summary: str) -> Outcome:
+def worst(outcomes: Sequence[Outcome], summary: str = "") -> Outcome:
     """The earliest failure; or, under `summary`, the pass that came closest to its tolerance."""
     if failed := [outcome for outcome in outcomes if not outcome.passed]:
         return min(failed, key=lambda outcome: outcome.where.get("step", 0))
-    closest = max(outcomes, key=lambda o: o.error / o.tolerance if o.error and o.tolerance else 0.0)
-    excused = sum(outcome.excused for outcome in outcomes)
-    detail = f"{summary}; {closest.detail}" if closest.detail.startswith("KL") else summary
-    return Outcome(True, detail, closest.error, closest.tolerance, {}, excused, exhibits=outcomes[0].exhibits)
+    # At a lower precision, the figures to show are those of the gate.
+    gates = [outcome for outcome in outcomes if outcome.gated]
+    closest = max(gates or outcomes, key=_share_of_tolerance)
+    details = [summary, closest.detail] if gates else [summary]
+    return Outcome(
+        True,
+        "; ".join(filter(None, details)),
+        closest.error,
+        closest.tolerance,
+        excused=sum(outcome.excused for outcome in outcomes),
+        gated=closest.gated,
+        exhibits=outcomes[0].exhibits,
+    )
+
+
+def _share_of_tolerance(outcome: Outcome) -> float:
+    return outcome.error / outcome.tolerance if outcome.error and outcome.tolerance else 0.0

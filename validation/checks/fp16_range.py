@@ -1,6 +1,6 @@
 """What can be said of an fp16 artifact where the engine does not really compute in fp16."""
 
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,24 +10,6 @@ from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.suite import Suite
 
 LARGEST = float(np.finfo(np.float16).max)
-
-
-@cache
-def onnx_cpu_computes_in_half() -> bool:
-    """Asks ONNX Runtime for a product, between casts as in our graphs, that only overflows in fp16."""
-    import onnx.parser
-    import onnxruntime
-
-    model = onnx.parser.parse_model(
-        """<ir_version: 10, opset_import: ["" : 20]>
-        probe (float[1, 1] x) => (float[1, 1] y) {
-            low = Cast<to = 10>(x)
-            square = MatMul(low, low)
-            y = Cast<to = 1>(square)
-        }"""
-    )
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    return bool(np.isinf(session.run(None, {"x": np.full((1, 1), 300, np.float32)})[0]).all())
 
 
 def activation_range(suite: Suite) -> Outcome:

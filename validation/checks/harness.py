@@ -1,7 +1,7 @@
 """Runs a suite's checks on one artifact, with those that every model gets."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,10 +13,10 @@ from genexport.errors import ValidationError, first_line
 from genexport.runtime.driver import Driver
 from genexport.runtime.sessions.torch import without_tf32
 from genexport.text import Tell
-from genexport.validation.checks.fp16_range import activation_range, onnx_cpu_computes_in_half
+from genexport.validation.checks.check import Check, Subject
+from genexport.validation.checks.fp16_range import activation_range
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.suite import Probe, Suite
-from genexport.validation.reports.report import Check, Status
 
 
 @contextmanager
@@ -35,47 +35,46 @@ def outcome_of(run: Callable[[], Outcome]) -> Outcome:
         return Outcome(False, f"{type(error).__name__}: {first_line(error)}")
 
 
-def attempt(artifact: str, name: str, graph: str, device: str, run: Callable[[], Outcome]) -> Check:
+def attempt(subject: Subject, name: str, graph: str, device: str, run: Callable[[], Outcome]) -> Check:
     start = time.perf_counter()
     outcome = outcome_of(run)
-    check = Check.of(artifact, name, outcome)
+    seconds = time.perf_counter() - start
     graph = outcome.where.get("graph", graph)
-    return replace(check, graph=graph, device=device, seconds=time.perf_counter() - start)
+    return replace(Check.of(subject, name, outcome), graph=graph, device=device, seconds=seconds)
 
 
-def check_driver(suite: Suite, driver: Driver, only: str | None, progress: Tell) -> Iterator[Check]:
-    label = driver.artifact.label
+def check_driver(suite: Suite, driver: Driver, subject: Subject, only: str | None, progress: Tell) -> Iterator[Check]:
     probes = suite.probes() | {"live inputs": Probe("", partial(live_inputs, suite))}
-    widened = driver.precision == "fp16" and (driver.format, driver.device) == ("onnx", "cpu")
-    if widened and not onnx_cpu_computes_in_half():
+    sessions = driver.session_types.values()
+    if driver.precision == "fp16" and not all(session.computes_in_fp16(driver.device) for session in sessions):
         probes["fp16 range"] = Probe("", lambda _: activation_range(suite))
         if only in (None, "fp16 arithmetic"):
-            reason = "ONNX Runtime computes fp16 products in fp32 on this CPU, so only the rounded weights were checked"
-            yield Check(label, "fp16 arithmetic", Status.NOT_RUN, Outcome(False, reason))
+            reason = f"the engine widens fp16 to fp32 on this {driver.device}, so only the rounded weights were checked"
+            yield Check.not_run(subject, "fp16 arithmetic", reason, driver.device)
+
     for name, probe in probes.items():
-        if only in (None, name) and not (probe.lower_precisions_only and driver.precision == "fp32"):
-            progress(f"Checking {label}: {name}")
-            yield attempt(label, name, probe.graph, driver.device, partial(probe.run, driver))
-
-
-def purity(audit: Callable[[bytes], set[str]], contents: Mapping[str, bytes]) -> Outcome:
-    for graph, content in contents.items():
-        if findings := audit(content):
-            return Outcome(False, f"it holds {', '.join(sorted(findings))}", where={"graph": graph})
-    return Outcome(True, "no random operator, no fixed device")
+        if only not in (None, name) or (probe.lower_precisions_only and driver.precision == "fp32"):
+            continue
+        progress(f"Checking {subject.label}: {name}")
+        check = attempt(subject, name, probe.graph, driver.device, partial(probe.run, driver))
+        if check.passed and not probe.illustrated:
+            check = replace(check, outcome=replace(check.outcome, exhibits=None))
+        yield check
 
 
 def live_inputs(suite: Suite, driver: Driver) -> Outcome:
     """Set each input of each graph to zero in turn. Some output must change."""
-    inert, count = suite.inert_inputs(), 0
+    inert = suite.inert_inputs()
+    count = 0
     for graph, signature in driver.signatures.items():
         inputs = suite.graph_inputs(signature)
-        # Only what can be read on the host counts: state matters through the other outputs.
-        names = [port.name for port in signature.outputs if port.name not in signature.state.values()]
+        # Only what can be read on the host counts: an opaque state matters through the other outputs.
+        names = [port.name for port in signature.outputs if port.name not in signature.opaque_outputs]
         session = driver.session(graph, one_core=graph != driver.main_graph or not driver.is_large(graph))
         before = session.run(inputs)
         for name in inputs.keys() - inert:
-            after, count = session.run(inputs | {name: np.zeros_like(inputs[name])}), count + 1
+            count += 1
+            after = session.run(inputs | {name: np.zeros_like(inputs[name])})
             if all(np.array_equal(before[output], after[output]) for output in names):
                 return Outcome(False, f"the input {name} affects no output", where={"graph": graph}, inputs=inputs)
     return Outcome(True, f"each of {count} inputs affects an output")

@@ -2,11 +2,28 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+from genexport.registry import format_named, resolve
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.bundle.manifest import Artifact, GraphFile
+from genexport.validation.checks.outcome import Outcome
 
 RANDOM_ONNX = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 RANDOM_TORCH = ("rand", "bernoulli", "multinomial", "normal", "uniform", "exponential", "poisson", "geometric")
+
+
+def auditable_graphs(artifact: Artifact) -> dict[str, GraphFile]:
+    return {name: graph for name, graph in artifact.graphs.items() if format_named(graph.format).audit}
+
+
+def check_purity(bundle: Bundle, graphs: Mapping[str, GraphFile]) -> Outcome:
+    for name, graph in graphs.items():
+        audit = resolve(str(format_named(graph.format).audit))
+        if findings := audit(bundle.hold(graph.file).read(), graph.data):
+            return Outcome(False, f"it holds {', '.join(sorted(findings))}", where={"graph": name})
+    return Outcome(True, "no random operator, no fixed device")
 
 
 def onnx_nodes(graph: Any) -> Iterator[Any]:
@@ -17,14 +34,26 @@ def onnx_nodes(graph: Any) -> Iterator[Any]:
             yield from onnx_nodes(attribute.g)
 
 
-def audit_onnx(content: bytes) -> set[str]:
+def audit_onnx(content: bytes, data_files: Collection[str]) -> set[str]:
     import onnx
 
-    onnx.checker.check_model(content)
     model = onnx.load_from_string(content)
     nodes = [node for graph in (model.graph, *model.functions) for node in onnx_nodes(graph)]
-    training = {"Dropout" for node in nodes if node.op_type == "Dropout" and len(node.input) > 2}
-    return {f"the random operator {kind}" for kind in {node.op_type for node in nodes} & RANDOM_ONNX | training}
+    findings = set()
+    for node in nodes:
+        may_train = node.op_type == "Dropout" and len(node.input) > 2
+        if node.op_type in RANDOM_ONNX or may_train:
+            findings.add(f"the random operator {node.op_type}")
+
+    tensors = list(model.graph.initializer)
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        tensors += [attribute.t, *attribute.g.initializer]
+    for entry in (entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"):
+        if entry.value not in data_files:
+            findings.add(f"weights from {entry.value}, a file that the manifest does not give it")
+        entry.value = f"#{entry.value}"  # ONNX's mark for data that its checker is not to look for on disk
+    onnx.checker.check_model(model)
+    return findings
 
 
 def _torch_nodes(block: Any) -> Iterator[Any]:
@@ -34,7 +63,7 @@ def _torch_nodes(block: Any) -> Iterator[Any]:
             yield from _torch_nodes(inner)
 
 
-def audit_torchscript(content: bytes) -> set[str]:
+def audit_torchscript(content: bytes, data_files: Collection[str]) -> set[str]:
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # deprecated in torch 2.14, and working

@@ -16,7 +16,7 @@ class Sample(NamedTuple):
     name: str
     inputs: Any  # an array; for a recipe, arrays by name
     target: np.ndarray | None = None
-    speaker: int | None = None
+    label: int | None = None  # the class that it belongs to, for a model that is conditioned on one
 
 
 Samples = Sequence[Sample]

@@ -1,6 +1,7 @@
 """What a model brings to validation."""
 
 import copy
+import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,6 +21,7 @@ class Probe(NamedTuple):
     graph: str
     run: Callable[[Any], Outcome]  # takes a driver
     lower_precisions_only: bool = False
+    illustrated: bool = False  # the HTML report shows its exhibits even if it passes
 
 
 class Workload(NamedTuple):
@@ -30,7 +32,7 @@ class Workload(NamedTuple):
     eager: Callable[[], object]
     items: int
     audio_seconds: float | None = None
-    stream: tuple[Any, ...] | None = None  # the arguments of `stream`, if there is one
+    first_audio: Callable[[Any], object] | None = None  # takes a driver, and returns as soon as it has streamed some
 
 
 class Suite(ABC):
@@ -39,7 +41,10 @@ class Suite(ABC):
     needs_headroom = False  # whether an export refuses a narrow pass when it has nothing more careful to try
 
     def __init__(self, eager: nn.Module, device: str, seed: int, samples: Samples) -> None:
-        self.device, self.seed, self.samples = device, seed, samples
+        self.device = device
+        self.seed = seed
+        self.samples = samples
+        # The eager model in float32. `double` is the same in float64.
         self.single: Any = eager if device == "cpu" else copy.deepcopy(eager).to(device)
 
     @cached_property
@@ -62,16 +67,18 @@ class Suite(ABC):
         """Whether another float32 eager model, on the CPU, computes what this one does."""
 
     def graph_inputs(self, signature: Signature) -> dict[str, np.ndarray]:
-        """Small inputs, none of them zero, for calling a graph directly."""
-        random, inert = self.random("live inputs"), self.inert_inputs()
-        sizes = {axis: min(-(-16 // least) * least, most) for axis, (least, _, most) in signature.ranges.items()}
+        """Small inputs for calling a graph directly. None is zero, unless the eager model ignores it."""
+        random = self.random("live inputs")
+        inert = self.inert_inputs()
+        sizes = {axis: min(math.ceil(16 / least) * least, most) for axis, (least, _, most) in signature.ranges.items()}
         sizes[BATCH] = min(sizes[BATCH], 3)
-        return {
-            port.name: random.uniform(0.1, 0.9, port.sized(sizes)).astype(port.dtype)
-            if port.dtype == "float32"
-            else np.full(port.sized(sizes), port.name not in inert, port.dtype)
-            for port in signature.inputs
-        }
+        inputs = {}
+        for port in signature.inputs:
+            if port.dtype == "float32":
+                inputs[port.name] = random.uniform(0.1, 0.9, port.sized(sizes)).astype(port.dtype)
+            else:
+                inputs[port.name] = np.full(port.sized(sizes), 0 if port.name in inert else 1, port.dtype)
+        return inputs
 
     def inert_inputs(self) -> set[str]:
         """Graph inputs that the eager model itself ignores."""

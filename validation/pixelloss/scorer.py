@@ -9,7 +9,6 @@ import torch
 
 from genexport.validation.checks.scoring import Config, Sample, Score, Scorer, standardised
 
-MAX_USER_ROWS = 4096  # of each of the user's files
 BRIEF_ROWS = 1024
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,25 +12,64 @@ from torch import Tensor
 from genexport.reference.sampling import pick
 from genexport.runtime.noise import open_unit
 from genexport.runtime.pixelloss.driver import PixelLossDriver
-from genexport.validation.checks.comparison import compare, gate, worst
+from genexport.validation.checks.check import OWN_INPUTS
+from genexport.validation.checks.comparison import MAX_KL, class_gate, compare, gate, worst
 from genexport.validation.checks.draws import check_choices, check_choices_roughly
+from genexport.validation.checks.exhibits import ErrorChart, Exhibits, Picture, divergence_chart, log_probability_chart
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.scoring import Scorer
 from genexport.validation.checks.suite import Probe, Suite, Workload
 from genexport.validation.checks.tolerances import EPSILON, ROUNDING_FACTOR, tolerance
-from genexport.validation.pixelloss.scorer import MAX_USER_ROWS, PixelLossScorer
+from genexport.validation.pixelloss.scorer import PixelLossScorer
 
-# (temperature, cfg, threshold, pixels)
-SETTINGS = (
-    (1.0, 1.0, 0.0, 300),
-    (0.7, 1.0, 1e-2, 1),
-    (1.3, 1.0, 0.0, 7),
-    (1.02, 2.5, 0.0, 2),
-    (0.9, 6.5, 1e-4, 150),
-    (1.1, 3.0, 5e-3, 129),
-    (1.0, 21.0, 1e-3, 64),
-    (2.0, 0.5, 0.05, 33),
-)
+SWATCHES = 64  # how many pixels the HTML report shows
+AXES = ["row", "channel"]
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    cfg: float
+    threshold: float
+
+    @property
+    def branches(self) -> int:
+        return 1 if self.cfg == 1 else 2
+
+    @property
+    def gain(self) -> float:
+        """How much the temperature and the guidance magnify an error of the logits."""
+        return abs(self.temperature) * (abs(self.cfg) + abs(self.cfg - 1))
+
+
+# Each with the number of pixels to draw.
+SETTINGS = {
+    Sampling(1.0, 1.0, 0.0): 300,
+    Sampling(0.7, 1.0, 1e-2): 1,
+    Sampling(1.3, 1.0, 0.0): 7,
+    Sampling(1.02, 2.5, 0.0): 2,
+    Sampling(0.9, 6.5, 1e-4): 150,
+    Sampling(1.1, 3.0, 5e-3): 129,
+    Sampling(1.0, 21.0, 1e-3): 64,
+    Sampling(2.0, 0.5, 0.05): 33,
+}
+GATED_PIXELS = 400  # for each setting at a lower precision, since the gate is a mean
+
+
+class Pass(NamedTuple):
+    """The inputs of one `predict`, and eager's logits."""
+
+    ids: np.ndarray
+    cond: np.ndarray
+    logits: Tensor
+
+
+class Drawn(NamedTuple):
+    """What an artifact drew, and what eager would draw each colour from, given the artifact's earlier colours."""
+
+    ids: Tensor  # (pixels, 3)
+    log_probs: Tensor  # (pixels, 3)
+    uniform: Tensor  # (pixels, 3, 1)
+    eager_logits: Tensor  # (pixels, 3, 256)
 
 
 class PixelLossSuite(Suite):
@@ -40,18 +79,21 @@ class PixelLossSuite(Suite):
     def probes(self) -> dict[str, Probe]:
         probes = {
             "predict": Probe("predict", self._predict),
-            "sample": Probe("sample", self._sample),
+            "sample": Probe("sample", self._sample, illustrated=True),
             "repeat": Probe("sample", self._repeat),
         }
-        return probes | ({"own inputs": Probe("sample", self._own_inputs)} if self.samples else {})
+        if self.samples:
+            probes[OWN_INPUTS] = Probe("sample", self._own_inputs, illustrated=True)
+        return probes
 
     def workload(self, batch: int) -> Workload:
-        cond, settings = self._conditions(self.random("workload"), 2 * batch), (1.02, 6.5, 1e-4)
+        cond = self._conditions(self.random("workload"), 2 * batch)
+        settings = Sampling(1.02, 6.5, 1e-4)
         eager = partial(self.single.sample, [self.tensor(cond, self.single)], *settings)
         return Workload("sample", ([cond], *settings), eager, batch)
 
     def exercise(self) -> Tensor:
-        return self._logits(self.single, *self._passes[-1][:2])
+        return self._logits(self.single, self._passes[-1].ids, self._passes[-1].cond)
 
     def compare_twin(self, twin: Any) -> Outcome:
         ids, cond, expected = self._passes[-1]
@@ -66,101 +108,116 @@ class PixelLossSuite(Suite):
         return PixelLossScorer(self.device)
 
     @cached_property
-    def _passes(self) -> list[tuple[np.ndarray, np.ndarray, Tensor]]:
-        random, passes = self.random("predict"), []
+    def _passes(self) -> list[Pass]:
+        random = self.random("predict")
+        passes = []
         for batch in (1, 2, 7, 601):
             ids = random.integers(256, size=(batch, 3))
             if batch > 256:  # every level of every colour, 0 and 255 among them
                 ids[:256] = np.stack([random.permutation(256) for _ in range(3)], axis=1)
             cond = self._conditions(random, batch)
-            passes.append((ids, cond, self._logits(self.double, ids, cond)))
+            passes.append(Pass(ids, cond, self._logits(self.double, ids, cond)))
         return passes
 
     def _predict(self, driver: PixelLossDriver) -> Outcome:
-        allowed, outcomes = self._logit_tolerance, []
+        outcomes = []
         for ids, cond, expected in self._passes:
             target = self.single.normalise(self.tensor(ids)).cpu().numpy()
             logits, levels = map(self.tensor, driver.predict(target, [cond]))
             loss = self.tensor(np.reshape(driver.forward(target, [cond]), 1))
-            source = expected if driver.precision == "fp32" else logits
-            expected_loss = -_chosen(source, self.tensor(ids)).mean()[None]
-            rounding = ROUNDING_FACTOR * EPSILON * float(expected_loss)
-            found = [
-                compare("a level", levels, self.tensor(ids), 0.0, ["row", "channel"]),
-                compare("the loss", loss, expected_loss, allowed + rounding, ["row"]),
-            ]
+            # At a lower precision the loss must follow from the artifact's own logits, which the gate judges.
+            expected_loss = -_chosen(expected if driver.precision == "fp32" else logits, self.tensor(ids)).mean()[None]
+            loss_tolerance = self._logit_tolerance + ROUNDING_FACTOR * EPSILON * float(expected_loss)
+
+            found = []
             if driver.precision == "fp32":
-                found.insert(0, compare("a logit", logits, expected, allowed, ["row", "channel", "level"]))
-            elif len(ids) > 256:
-                ratio = logits.log_softmax(-1) - expected.log_softmax(-1)
-                likely = pick(expected.softmax(-1), self.tensor(self.random("gate").random((len(ids), 3, 1))))
-                judged = gate(-(expected.softmax(-1) * ratio).sum(-1), ratio.gather(-1, likely))
-                found = [judged, *(outcome for outcome in found if not outcome.passed)]
-            else:
-                found = [outcome for outcome in found if not outcome.passed]
+                found.append(compare("a logit", logits, expected, self._logit_tolerance, [*AXES, "level"]))
+            elif len(ids) > 256:  # a mean needs many rows
+                found.append(class_gate(logits, expected, self.tensor(self.random("gate").random((len(ids), 3, 1)))))
+            found.append(compare("a level", levels, self.tensor(ids), 0.0, AXES))
+            found.append(compare("the loss", loss, expected_loss, loss_tolerance, ["row"]))
             outcomes += [replace(outcome, inputs={"target": target, "cond": cond}) for outcome in found]
         return worst(outcomes, "logits, levels and loss; batches 1, 2, 7 and 601")
 
     def _sample(self, driver: PixelLossDriver) -> Outcome:
-        random, outcomes = self.random("sample"), []
-        for *settings, pixels in SETTINGS:
-            pixels = pixels if driver.precision == "fp32" else 400  # the gate is a mean
-            outcomes += self._judge(
-                driver, self._conditions(random, pixels * (1 + (settings[1] != 1))), random, *settings
-            )
+        random = self.random("sample")
+        outcomes = []
+        for settings, exact_pixels in SETTINGS.items():
+            pixels = exact_pixels if driver.precision == "fp32" else GATED_PIXELS
+            outcomes += self._judge(driver, self._conditions(random, pixels * settings.branches), random, settings)
         return worst(outcomes, f"{len(SETTINGS)} settings, cfg 0.5 to 21")
 
     def _own_inputs(self, driver: PixelLossDriver) -> Outcome:
-        random, conds = self.random("own"), [sample.inputs[:MAX_USER_ROWS] for sample in self.samples]
-        outcomes = [outcome for cond in conds for outcome in self._judge(driver, cond, random, 1.0, 1.0, 0.0)]
-        names = ", ".join(sample.name for sample in self.samples)
-        return worst(outcomes, f"{sum(map(len, conds)):,} pixels from {names}")
+        random = self.random("own")
+        outcomes = []
+        for sample in self.samples:
+            outcomes += self._judge(driver, sample.inputs, random, Sampling(1.0, 1.0, 0.0), sample.target)
+        pixels = sum(len(sample.inputs) for sample in self.samples)
+        return worst(outcomes, f"{pixels:,} pixels from {', '.join(sample.name for sample in self.samples)}")
 
     def _repeat(self, driver: PixelLossDriver) -> Outcome:
         a, b = (self._conditions(self.random(name), 14) for name in "ab")
         first, _, again = (self.tensor(driver.draw([cond], 1.0, 2.0, seed=0).log_probs) for cond in (a, b, a))
-        outcome = compare("a log-probability at the second run", again, first, 0.0, ["row", "channel"])
+        outcome = compare("a log-probability at the second run", again, first, 0.0, AXES, "the first run")
         return replace(worst([outcome], "A, B, A gives the same A"), inputs={"cond": a})
 
     def _judge(
-        self, driver: PixelLossDriver, cond: np.ndarray, random: np.random.Generator, *settings: float
+        self,
+        driver: PixelLossDriver,
+        cond: np.ndarray,
+        random: np.random.Generator,
+        settings: Sampling,
+        target: np.ndarray | None = None,
     ) -> list[Outcome]:
         """Give eager the artifact's own earlier colours, and ask what it would draw for each."""
-        temperature, cfg, threshold = settings
-        noise = open_unit(random.random((len(cond) // (1 + (cfg != 1)), 3)))
-        pixels, ids, log_probs = map(self.tensor, driver.draw([cond], temperature, cfg, threshold, noise=noise))
-        logits = self.double.guided_logits(ids, self.tensor(cond), *settings)
-        uniform, probabilities, axes = self.tensor(noise)[..., None], logits.softmax(-1), ["row", "channel"]
-        expected = _chosen(logits, ids)
-        # Guidance multiplies the logits' error.
-        gain = abs(temperature) * (abs(cfg) + abs(cfg - 1))
-        found = [compare("a pixel", pixels, self.double.normalise(ids), 3 * ROUNDING_FACTOR * EPSILON, axes)]
+        noise = open_unit(random.random((len(cond) // settings.branches, 3)))
+        pixels, ids, log_probs = map(self.tensor, driver.draw([cond], *settings, noise=noise))
+        eager_logits = self.double.guided_logits(ids, self.tensor(cond), *settings)
+        drawn = Drawn(ids, log_probs, self.tensor(noise)[..., None], eager_logits)
         if driver.precision == "fp32":
-            both = ids.repeat(len(cond) // len(ids), 1)
-            plain = self._logits(self.double, both, cond)
-            error = max(tolerance(self._logits(self.single, both, cond), plain), self._logit_tolerance)
-            # The threshold is a boundary too: a level within rounding of it may fall on either side.
-            distance = (plain[: len(ids)] * temperature).log_softmax(-1) - math.log(max(threshold, 1e-300))
-            doubtful = (distance.abs() < error * temperature).any(-1) & (cfg != 1)
-            allowed = gain * error + ROUNDING_FACTOR * EPSILON * (1 + logits.abs().amax(-1))
-            forgiven = doubtful & ((log_probs - expected).abs() > allowed) & log_probs.isfinite()
-            chosen = check_choices(ids[..., None], probabilities, uniform, gain * error, axes, forgiven[..., None])
-            found.append(replace(chosen, excused=max(chosen.excused, int(forgiven.sum()))))
-            found.append(compare("a log-probability", log_probs.where(~forgiven, expected), expected, allowed, axes))
+            outcomes, chart = self._exact_draws(drawn, cond, settings)
         else:
-            # So the gate is on the error before guidance. A level that crosses the threshold is an outlier to clip.
-            ratio = ((log_probs - expected) / max(gain, 1.0)).clamp(-1.0, 1.0)
-            follows = check_choices_roughly(ids[..., None], probabilities, uniform, max(gain, 1.0))
-            found = [gate(ratio.square() / 2, -ratio), *(o for o in (*found, follows) if not o.passed)]
+            outcomes, chart = _gated_draws(drawn, settings)
+        outcomes.append(compare("a pixel", pixels, self.double.normalise(ids), 3 * ROUNDING_FACTOR * EPSILON, AXES))
+
+        eager_ids = pick(eager_logits.softmax(-1), drawn.uniform)[..., 0]
+        levels_by_caption = {"Exported": ids.cpu().numpy(), "Eager": eager_ids.cpu().numpy()}
+        if target is not None:
+            levels_by_caption["Target"] = target
+        pictures = tuple(Picture(caption, levels[None, :SWATCHES]) for caption, levels in levels_by_caption.items())
+        exhibits = Exhibits(chart, pictures=pictures)
         inputs = {"cond": cond, "noise": noise, "settings": np.array(settings)}
-        swatches = {"eager": pick(probabilities, uniform)[..., 0].cpu().numpy(), "exported": ids.cpu().numpy()}
-        exhibits = {"errors": (log_probs - expected).abs().flatten().cpu().numpy(), "pixels": swatches}
-        context = f" (temperature {temperature:g}, cfg {cfg:g}, threshold {threshold:g})"
-        return [replace(o, detail=o.detail + context, inputs=inputs, exhibits=exhibits) for o in found]
+        context = f", at temperature {settings.temperature:g}, cfg {settings.cfg:g}, threshold {settings.threshold:g}"
+        return [replace(o, detail=o.detail + context, inputs=inputs, exhibits=exhibits) for o in outcomes]
+
+    def _exact_draws(self, drawn: Drawn, cond: np.ndarray, settings: Sampling) -> tuple[list[Outcome], ErrorChart]:
+        ids, log_probs, uniform, eager_logits = drawn
+        ids_of_each_branch = ids.repeat(settings.branches, 1)
+        unguided = self._logits(self.double, ids_of_each_branch, cond)
+        rounding = tolerance(self._logits(self.single, ids_of_each_branch, cond), unguided)
+        logit_error = max(rounding, self._logit_tolerance)
+        expected = _chosen(eager_logits, ids)
+        allowed = settings.gain * logit_error + ROUNDING_FACTOR * EPSILON * (1 + eager_logits.abs().amax(-1))
+
+        # The threshold is a boundary too: a level within rounding of it may fall on either side.
+        conditional = (unguided[: len(ids)] * settings.temperature).log_softmax(-1)
+        from_threshold = (conditional - math.log(max(settings.threshold, 1e-300))).abs()
+        doubtful = (from_threshold < logit_error * settings.temperature).any(-1) & (settings.cfg != 1)
+        forgiven = doubtful & ((log_probs - expected).abs() > allowed) & log_probs.isfinite()
+        log_probs = log_probs.where(~forgiven, expected)
+
+        probabilities = eager_logits.softmax(-1)
+        guided_error = settings.gain * logit_error
+        chosen = check_choices(ids[..., None], probabilities, uniform, guided_error, AXES, forgiven[..., None])
+        outcomes = [
+            replace(chosen, excused=max(chosen.excused, int(forgiven.sum()))),
+            compare("a log-probability", log_probs, expected, allowed, AXES),
+        ]
+        return outcomes, log_probability_chart(log_probs - expected, allowed)
 
     @cached_property
     def _logit_tolerance(self) -> float:
-        return tolerance(self.exercise(), self._passes[-1][2])
+        return tolerance(self.exercise(), self._passes[-1].logits)
 
     def _logits(self, model: Any, ids: Any, cond: np.ndarray) -> Tensor:
         logits: Tensor = model.logits(self.tensor(ids), self.tensor(cond, model))
@@ -168,6 +225,19 @@ class PixelLossSuite(Suite):
 
     def _conditions(self, random: np.random.Generator, rows: int) -> np.ndarray:
         return random.standard_normal((rows, self.single.config.c_channels), np.float32)
+
+
+def _gated_draws(drawn: Drawn, settings: Sampling) -> tuple[list[Outcome], ErrorChart]:
+    """The gate is on the error before the temperature and the guidance magnify it."""
+    gain = max(settings.gain, 1.0)
+    log_ratio = (drawn.log_probs - _chosen(drawn.eager_logits, drawn.ids)) / gain
+    log_ratio = log_ratio.clamp(-1.0, 1.0)  # a level that crosses the threshold is an outlier
+    divergence = log_ratio.square() / 2
+    gated = gate(divergence, -log_ratio)
+    if gain > 1:
+        gated = replace(gated, detail=f"{gated.detail}, with errors divided by {gain:.3g}")
+    follows = check_choices_roughly(drawn.ids[..., None], drawn.eager_logits.softmax(-1), drawn.uniform, gain)
+    return [gated, follows], divergence_chart(divergence, MAX_KL)
 
 
 def _chosen(logits: Tensor, ids: Tensor) -> Tensor:

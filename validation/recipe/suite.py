@@ -1,4 +1,4 @@
-"""The checks of a recipe's or a timm model's artifact."""
+"""The checks of a recipe's artifact."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 from genexport.errors import ValidationError
 from genexport.reference.recipe.definition import Recipe
-from genexport.reference.sampling import pick
-from genexport.runtime.arrays import Arrays
+from genexport.runtime.arrays import HOST
 from genexport.runtime.bundle.signature import BATCH, Signature
 from genexport.runtime.recipe.driver import RecipeDriver
-from genexport.validation.checks.comparison import compare, gate, worst
+from genexport.validation.checks.check import OWN_INPUTS
+from genexport.validation.checks.comparison import class_gate, compare, worst
 from genexport.validation.checks.draws import MAX_EXCUSED_SHARE
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.suite import Probe, Suite, Workload
@@ -66,6 +66,10 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((distance(actual, expected).norm() / size).nan_to_num(torch.inf))
 
 
+def _share_within(finding: str, share: float, allowed: float) -> Outcome:
+    return Outcome(share <= allowed, f"{finding} (allowed {allowed:.0%})", share, allowed, gated=True)
+
+
 class RecipeSuite(Suite):
     unit = "rows"
     batches = (1, 8, 32)
@@ -77,8 +81,11 @@ class RecipeSuite(Suite):
 
     def probes(self) -> dict[str, Probe]:
         probes = {"forward": Probe("forward", self._forward), "repeat": Probe("forward", self._repeat)}
-        probes |= {"rollout": Probe("forward", self._rollout)} if self.recipe.noise or self.recipe.state else {}
-        return probes | ({"own inputs": Probe("forward", self._own_inputs)} if self.samples else {})
+        if self.recipe.noise or self.recipe.state:
+            probes["rollout"] = Probe("forward", self._rollout)
+        if self.samples:
+            probes[OWN_INPUTS] = Probe("forward", self._own_inputs)
+        return probes
 
     def workload(self, batch: int) -> Workload:
         inputs = self._example("workload", **{BATCH: batch})
@@ -143,26 +150,20 @@ class RecipeSuite(Suite):
     def _rollout(self, driver: RecipeDriver) -> Outcome:
         """Eager is given the artifact's own state at each step, so one near-tie cannot part them for good."""
         example = self._example("rollout", **{BATCH: 5})
-        start = {
-            name: x * (name not in self.recipe.state) for name, x in example.items() if name not in self.recipe.noise
-        }
-        steps = list(driver.steps(ROLLOUT_STEPS, start, self.seed, None, 5, Arrays(None, "cpu")))
-        cases, actual = [self._case(inputs) for inputs, _ in steps], [outputs for _, outputs in steps]
+        start = {name: x for name, x in example.items() if name not in self.recipe.noise}
+        start |= {name: np.zeros_like(example[name]) for name in self.recipe.state}
+        steps = list(driver.steps(ROLLOUT_STEPS, start, self.seed, None, 5, HOST))
+        cases = [self._case(inputs) for inputs, _ in steps]
+        actual = [outputs for _, outputs in steps]
         return self._judge(driver.precision, cases, actual, "step", f"{ROLLOUT_STEPS} steps")
 
     def _repeat(self, driver: RecipeDriver) -> Outcome:
         a, b = self._example("a"), self._example("b")
         first, _, again = (driver.run(inputs) for inputs in (a, b, a))
-        outcomes = [
-            compare(
-                f"{name} at the second run",
-                self.tensor(again[name]).flatten(),
-                self.tensor(y).flatten(),
-                0.0,
-                ["index"],
-            )
-            for name, y in first.items()
-        ]
+        outcomes = []
+        for name in first:
+            actual, expected = (self.tensor(outputs[name]).flatten() for outputs in (again, first))
+            outcomes.append(compare(f"{name} at the second run", actual, expected, 0.0, ["index"], "the first run"))
         return replace(worst(outcomes, "A, B, A gives the same A"), inputs=a)
 
     def _tolerances(self, cases: list[Case]) -> list[dict[str, Tensor | float]]:
@@ -186,17 +187,24 @@ class RecipeSuite(Suite):
         outcomes = []
         for i, (inputs, _, expected) in enumerate(cases):
             outcome = self._parity(actual[i], expected, allowed[i])
-            for shift in (-NOISE_SLACK, NOISE_SLACK) if self.recipe.noise and not outcome.passed else ():
-                moved = self._eager(
-                    self.double, {**inputs, **{name: inputs[name] + shift for name in self.recipe.noise}}
-                )
-                if (tie := self._parity(actual[i], moved, allowed[i])).passed:
-                    outcome = replace(tie, excused=1)
+            if self.recipe.noise and not outcome.passed:
+                outcome = self._as_near_tie(inputs, actual[i], allowed[i]) or outcome
             outcomes.append(replace(outcome, where={axis: i} | outcome.where, inputs=dict(inputs)))
         result = worst(outcomes, summary)
         if result.excused > 2 + MAX_EXCUSED_SHARE * len(cases):
             return Outcome(False, f"{result.excused} of {len(cases)} steps differ near a boundary, too many to excuse")
         return result
+
+    def _as_near_tie(
+        self, inputs: Named, actual: Mapping[str, Tensor], allowed: Mapping[str, Tensor | float]
+    ) -> Outcome | None:
+        """An excused pass, if eager gives these outputs once the noise is moved by a rounding error."""
+        for shift in (NOISE_SLACK, -NOISE_SLACK):
+            moved_noise = {name: inputs[name] + shift for name in self.recipe.noise}
+            outcome = self._parity(actual, self._eager(self.double, {**inputs, **moved_noise}), allowed)
+            if outcome.passed:
+                return replace(outcome, excused=1)
+        return None
 
     def _parity(
         self, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], allowed: Mapping[str, Tensor | float]
@@ -205,30 +213,24 @@ class RecipeSuite(Suite):
         for name, y in expected.items():
             axes = [f"axis {i}" for i in range(max(y.dim(), 1))]
             outcomes.append(compare(name, torch.atleast_1d(actual[name]), torch.atleast_1d(y), allowed[name], axes))
-        return worst(outcomes, "")
+        return worst(outcomes)
 
     def _gates(self, actual: list[dict[str, Tensor]], expected: list[dict[str, Tensor]]) -> list[Outcome]:
         outcomes = []
         for name in self.recipe.outputs:
             width = expected[0][name].size(-1) if name in self.recipe.logits else 1
-            ours, eager = (torch.cat([each[name].reshape(-1, width) for each in side]) for side in (actual, expected))
+            ours = torch.cat([case[name].reshape(-1, width) for case in actual])
+            eager = torch.cat([case[name].reshape(-1, width) for case in expected])
             if name in self.recipe.logits:
-                ratio, probabilities = ours.log_softmax(-1) - eager.log_softmax(-1), eager.softmax(-1)
-                likely = pick(probabilities, self.tensor(self.random("gate").random((len(eager), 1))))
-                outcomes.append(
-                    gate(-(probabilities * ratio).where(probabilities > 0, 0.0).sum(-1), ratio.gather(-1, likely))
-                )
+                outcomes.append(class_gate(ours, eager, self.tensor(self.random("gate").random((len(eager), 1)))))
             elif eager.is_floating_point():
                 # The ordinary values are judged alone too, or one mask value of -1e9 would hide any error in them.
-                error = max(_relative_error(ours[part], eager[part]) for part in (is_ordinary(eager), slice(None)))
-                outcomes.append(
-                    Outcome(error <= MAX_RELATIVE_ERROR, f"{name} is off by {error:.1%}", error, MAX_RELATIVE_ERROR)
-                )
+                ordinary = is_ordinary(eager)
+                error = max(_relative_error(ours[ordinary], eager[ordinary]), _relative_error(ours, eager))
+                outcomes.append(_share_within(f"{name} is off by {error:.1%}", error, MAX_RELATIVE_ERROR))
             else:
                 share = float((ours != eager).double().mean())
-                outcomes.append(
-                    Outcome(share <= MAX_DIFFERING_SHARE, f"{share:.1%} of {name} differ", share, MAX_DIFFERING_SHARE)
-                )
+                outcomes.append(_share_within(f"{share:.1%} of {name} differ", share, MAX_DIFFERING_SHARE))
         return outcomes
 
     def _eager(self, model: Any, inputs: Named) -> dict[str, Tensor]:

@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 from rich.table import Table
 from rich.text import Text
 
+from genexport.runtime.bundle.record import Status
 from genexport.text import printable
-from genexport.validation.reports.report import Report, Status
+from genexport.validation.reports.report import Report
 
 COLOURS = {Status.PASSED: "green", Status.FAILED: "bold red", Status.NOT_RUN: "yellow"}
 COLUMNS = ("artifact", "check", "result", "error / tolerance", "detail")

@@ -1,8 +1,8 @@
 """Measures of WaveNet draws against eager's logits (samples, channels), all in float64."""
 
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,8 +10,9 @@ from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.model import WaveNet
 from genexport.runtime.wavenet.rollout import Rollout
-from genexport.validation.checks.comparison import compare, gate, worst
+from genexport.validation.checks.comparison import MAX_KL, compare, gate, worst
 from genexport.validation.checks.draws import check_choices, check_choices_roughly
+from genexport.validation.checks.exhibits import Exhibits, Recording, divergence_chart, log_probability_chart
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.tolerances import EPSILON, ROUNDING_FACTOR, tolerance
 
@@ -26,10 +27,12 @@ def teacher_inputs(model: WaveNet, mel: Tensor, draws: Tensor) -> tuple[Tensor, 
 
 def rollout_parity(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor, allowed: Tensor) -> Outcome:
     """`allowed` is the tolerance of each channel of the logits."""
-    uniform, variate, choices = noise[:, :1], noise[:, 1:], drawn.choices[:, None]
+    uniform, variate = noise.chunk(2, 1)
+    choices = drawn.choices[:, None]
     values = output.value_of(config, logits, choices, variate)
     log_probs = output.log_probability(config, logits, choices, variate)
-    class_error, value_error = float(output.class_logits(config, allowed).max()), torch.zeros_like(values)
+    class_error = float(output.class_logits(config, allowed).max())
+    value_error = torch.zeros_like(values)
     log_prob_error = class_error + ROUNDING_FACTOR * EPSILON * (1 + log_probs.abs() + variate.square())
     if config.scalar_input:
         # A value is a mean plus a scale times the variate, and the scale is the exponential of a logit.
@@ -42,7 +45,8 @@ def rollout_parity(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise:
         compare("a draw", drawn.draws, values[:, 0], value_error[:, 0], ["step"]),
         compare("a log-probability", drawn.log_probs, log_probs[:, 0], log_prob_error[:, 0], ["step"]),
     ]
-    return worst(outcomes, "")
+    chart = log_probability_chart(drawn.log_probs - log_probs[:, 0], log_prob_error)
+    return replace(worst(outcomes), exhibits=Exhibits(chart))
 
 
 def decoding(config: WaveNetConfig, drawn: Rollout) -> Outcome:
@@ -59,12 +63,15 @@ def rollout_gate(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: T
     choices = drawn.choices[:, None]
     ratio = drawn.log_probs[:, None] - _log_probability_of(config, logits, choices, drawn.draws[:, None], noise[:, 1:])
     follows = check_choices_roughly(choices, output.class_logits(config, logits).softmax(-1), noise[:, :1])
-    return gate(ratio.square() / 2, -ratio) if follows.passed else follows
+    divergence = ratio.square() / 2
+    outcome = gate(divergence, -ratio) if follows.passed else follows
+    return replace(outcome, exhibits=Exhibits(divergence_chart(divergence, MAX_KL)))
 
 
 def logits_gate(config: WaveNetConfig, actual: Tensor, expected: Tensor, noise: Tensor) -> Outcome:
     """Draw from eager's distribution, and score the draws under both."""
-    choices, variate = output.choose(config, expected, noise[:, :1]), noise[:, 1:]
+    uniform, variate = noise.chunk(2, 1)
+    choices = output.choose(config, expected, uniform)
     values = output.value_of(config, expected, choices, variate)
     ratio = _log_probability_of(config, actual, choices, values, variate)
     ratio = ratio - output.log_probability(config, expected, choices, variate)
@@ -72,12 +79,18 @@ def logits_gate(config: WaveNetConfig, actual: Tensor, expected: Tensor, noise: 
     return gate(ratio.square() / 2, ratio)
 
 
-def exhibits(config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor) -> dict[str, Any]:
-    variate = noise[:, 1:]
-    own_draws = output.value_of(config, logits, output.choose(config, logits, noise[:, :1]), variate)
-    errors = drawn.log_probs - output.log_probability(config, logits, drawn.choices[:, None], variate)[:, 0]
-    audio = {"eager": output.decode(config, own_draws.T.cpu())[0].numpy(), "exported": drawn.audio.cpu().numpy()}
-    return {"errors": errors.abs().cpu().numpy(), "audio": audio, "sample_rate": config.sample_rate}
+def recordings(
+    config: WaveNetConfig, drawn: Rollout, logits: Tensor, noise: Tensor, target: np.ndarray | None
+) -> tuple[Recording, ...]:
+    uniform, variate = noise.chunk(2, 1)
+    eager_draws = output.value_of(config, logits, output.choose(config, logits, uniform), variate)
+    audio_by_caption = {
+        "Exported": drawn.audio.cpu().numpy(),
+        "Eager: its draw at each step, given the export's past": output.decode(config, eager_draws.T.cpu())[0].numpy(),
+    }
+    if target is not None:
+        audio_by_caption["Target: the recording"] = target[: len(drawn.audio)]
+    return tuple(Recording(caption, audio, config.sample_rate) for caption, audio in audio_by_caption.items())
 
 
 def _scales(config: WaveNetConfig, logits: Tensor, choices: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class WaveNetScorer(Scorer):
         config, audio = eager.config, torch.tensor(sample.target, dtype=torch.float64, device=self.device)
         signal = output.emphasise(config, audio)
         mel, draws = torch.tensor(sample.inputs, device=self.device), output.encode(config, signal).float()
-        speaker = None if sample.speaker is None else torch.tensor([sample.speaker], device=self.device)
+        speaker = None if sample.label is None else torch.tensor([sample.label], device=self.device)
         logits = eager(*teacher_inputs(eager, mel, draws), speaker=speaker)[0].T.double()
         # A mixture's entropy has no formula, so the model draws a sample of its own at each step.
         noise = output.noise_from(

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -11,36 +10,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genexport.reference.wavenet import output
 from genexport.reference.wavenet.config import WaveNetConfig
 from genexport.reference.wavenet.speech import STRETCHES, speech_mel
-from genexport.runtime.arrays import Arrays
+from genexport.runtime.arrays import HOST
 from genexport.runtime.wavenet.driver import WaveNetDriver
-from genexport.runtime.wavenet.feed import NoiseSource
 from genexport.runtime.wavenet.geometry import MAX_CALL_SAMPLES, Geometry
 from genexport.runtime.wavenet.rollout import Rollout
+from genexport.validation.checks.check import OWN_INPUTS
 from genexport.validation.checks.comparison import compare, wanting_headroom, worst
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.scoring import Scorer
 from genexport.validation.checks.suite import Probe, Suite, Workload
 from genexport.validation.checks.tolerances import channel_tolerances, tolerance
 from genexport.validation.wavenet import measures
+from genexport.validation.wavenet.random_inputs import (
+    Take,
+    frames_for,
+    random_forward_inputs,
+    random_mel,
+    random_noise,
+    random_take,
+)
 from genexport.validation.wavenet.scorer import MAX_USER_SAMPLES, WaveNetScorer
 
 STRETCH_SAMPLES = 2048
 # A user's speech can cost this many times as much as a built-in stretch. Silence differs little between users.
 HEADROOM = dict.fromkeys(STRETCHES, 2.0) | {"silence": 1.25}
-
-
-class Take(NamedTuple):
-    """The inputs of one utterance."""
-
-    mel: np.ndarray
-    noise: np.ndarray
-    speaker: int | None
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(value) for name, value in self._asdict().items() if value is not None}
 
 
 class Pass(NamedTuple):
@@ -49,6 +44,11 @@ class Pass(NamedTuple):
     inputs: dict[str, Any]
     logits: Tensor
     allowed: Tensor  # (channels, 1)
+
+
+def _as_rows(logits: Tensor) -> Tensor:
+    """(batch, channels, samples) -> (batch * samples, channels)"""
+    return logits.movedim(1, 2).flatten(0, 1)
 
 
 class WaveNetSuite(Suite):
@@ -64,22 +64,33 @@ class WaveNetSuite(Suite):
         probes = {
             "condition": Probe("condition", self._condition),
             "forward": Probe("forward", self._forward),
-            "generate": Probe("generate", self._generate),
+            "generate": Probe("generate", self._generate, illustrated=True),
             "speech": Probe("generate", self._speech, lower_precisions_only=True),
             "stream": Probe("generate", self._stream),
             "batch": Probe("generate", self._batch),
             "repeat": Probe("generate", self._repeat),
         }
-        return probes | ({"own inputs": Probe("generate", self._own_inputs)} if self.samples else {})
+        if self.samples:
+            probes[OWN_INPUTS] = Probe("generate", self._own_inputs, illustrated=True)
+        return probes
 
     def workload(self, batch: int) -> Workload:
-        takes = [self._take("workload", 512)] * batch
-        mels, speaker, samples = [take.mel for take in takes], takes[0].speaker, len(takes[0].noise)
-        speakers = None if speaker is None else self.tensor([speaker] * batch)
-        eager = partial(self.single.generate, self.tensor(np.stack(mels), self.single), None, speakers)
-        seconds = self.config.sample_rate and batch * samples / self.config.sample_rate
-        stream = (np.split(np.tile(mels[0], 8), 8, axis=1), 0, None, speaker) if batch == 1 else None
-        return Workload("generate_batch", (mels, 0, None, speaker), eager, batch * samples, seconds, stream)
+        take = self._take("workload", 512)
+        mels = [take.mel] * batch
+        speakers = None if take.speaker is None else self.tensor([take.speaker] * batch)
+        samples = batch * len(take.noise)
+
+        def first_audio(driver: WaveNetDriver) -> object:
+            return next(driver.stream([take.mel] * 8, seed=0, speaker=take.speaker))
+
+        return Workload(
+            method="generate_batch",
+            arguments=(mels, 0, None, take.speaker),
+            eager=partial(self.single.generate, self.tensor(np.stack(mels), self.single), None, speakers),
+            items=samples,
+            audio_seconds=samples / self.config.sample_rate if self.config.sample_rate else None,
+            first_audio=first_audio if batch == 1 else None,
+        )
 
     def exercise(self) -> Tensor:
         return self._eager(self.single, **self._passes[-1].inputs)
@@ -88,22 +99,27 @@ class WaveNetSuite(Suite):
         longest = self._passes[-1]
         x, mel, *speaker = map(torch.tensor, longest.inputs.values())
         keyword = "g" if "g" in inspect.signature(twin.forward).parameters else "speaker"  # r9y9's name, and ours
-        logits = twin(x, mel, **{keyword: speaker[0]} if speaker else {})
+        logits = twin(x, mel, **{keyword: speaker[0]}) if speaker else twin(x, mel)
         return compare("a logit", self.tensor(logits), longest.logits, longest.allowed, ["row", "channel", "step"])
 
     def inert_inputs(self) -> set[str]:
-        mel = self.tensor(self._mel(self.random("inert"), 2 * self.config.cin_pad + 2)[None])
-        dead = torch.allclose(self.double.upsample(mel), self.double.upsample(mel * 0), atol=1e-7, rtol=1e-6)
-        return ({"mel", "mask"} if dead else set()) | ({"speaker"} if self.config.n_speakers == 1 else set())
+        mel = self.tensor(random_mel(self.config, self.random("inert"), 2 * self.config.cin_pad + 2)[None])
+        inert = set()
+        if torch.allclose(self.double.upsample(mel), self.double.upsample(mel * 0), atol=1e-7, rtol=1e-6):
+            inert |= {"mel", "mask"}
+        if self.config.n_speakers == 1:
+            inert.add("speaker")
+        return inert
 
     def scorer(self) -> Scorer:
         return WaveNetScorer(self.config, self.device)
 
     def _condition(self, driver: WaveNetDriver) -> Outcome:
         """The upsampler on whole mels, as a program without our runtime calls it."""
-        config, random = self.config, self.random("condition")
+        config = self.config
+        random = self.random("condition")
         frames = min(3, Geometry(config.family, config.cin_pad, config.upsample_scales).kept_frames)
-        mel = np.stack([self._mel(random, frames + 2 * config.cin_pad) for _ in range(2)])
+        mel = np.stack([random_mel(self.config, random, frames + 2 * config.cin_pad) for _ in range(2)])
         inputs = {"mel": mel, "mask": np.ones_like(mel[:, 0])}
         single, double = (m.upsample(self.tensor(mel, m)).permute(2, 0, 1) for m in (self.single, self.double))
         allowed = tolerance(single, double)
@@ -117,42 +133,30 @@ class WaveNetSuite(Suite):
 
     @cached_property
     def _passes(self) -> list[Pass]:
-        config, random, passes = self.config, self.random("forward"), []
-        for batch, samples in ((1, 1), (2, 300), (7, 100), (33, 1), (1, config.receptive_field + MAX_CALL_SAMPLES)):
-            frames = self._frames(samples)
-            shape = (batch, frames * config.hop_size)
-            draws = (
-                random.uniform(-1, 1, shape)
-                if config.scalar_input
-                else random.integers(config.out_channels, size=shape)
-            )
-            inputs = {
-                "x": output.as_input(config, torch.from_numpy(draws).float()).numpy(),
-                "mel": np.stack([self._mel(random, frames + 2 * config.cin_pad) for _ in range(batch)]),
-            }
-            if config.n_speakers:
-                inputs["speaker"] = random.integers(config.n_speakers, size=batch)
+        random = self.random("forward")
+        past_the_receptive_field = self.config.receptive_field + MAX_CALL_SAMPLES
+        passes = []
+        for batch, samples in ((1, 1), (2, 300), (7, 100), (33, 1), (1, past_the_receptive_field)):
+            inputs = random_forward_inputs(self.config, random, batch, samples)
             logits = self._eager(self.double, **inputs)
-            single, double = (x.movedim(1, 2).flatten(0, 1) for x in (self._eager(self.single, **inputs), logits))
-            passes.append(Pass(inputs, logits, channel_tolerances(single, double)[:, None]))
+            allowed = channel_tolerances(_as_rows(self._eager(self.single, **inputs)), _as_rows(logits))
+            passes.append(Pass(inputs, logits, allowed[:, None]))
         # A short pass has too few values to show the rounding error by itself.
         allowed = torch.stack([each.allowed for each in passes]).amax(0)
         return [each._replace(allowed=allowed) for each in passes]
 
     def _forward(self, driver: WaveNetDriver) -> Outcome:
         summary = f"batches 1, 2, 7 and 33; up to {self._passes[-1].logits.size(2):,} samples"
-        outcomes, logits = [], [self.tensor(driver.forward(**each.inputs)) for each in self._passes]
+        results = [self.tensor(driver.forward(**each.inputs)) for each in self._passes]
         if driver.precision != "fp32":
-            actual, expected = (
-                torch.cat([x.movedim(1, 2).flatten(0, 1) for x in side])
-                for side in (logits, [each.logits for each in self._passes])
-            )
-            noise = self.tensor(self._noise(self.random("gate"), len(actual)))
-            outcomes.append(
-                replace(measures.logits_gate(self.config, actual, expected, noise), inputs=self._passes[-1].inputs)
-            )
-        for each, actual in zip(self._passes, logits, strict=True) if not outcomes else ():
-            outcome = compare("a logit", actual, each.logits, each.allowed, ["row", "channel", "step"])
+            actual = torch.cat([_as_rows(logits) for logits in results])
+            expected = torch.cat([_as_rows(each.logits) for each in self._passes])
+            noise = self.tensor(random_noise(self.config, self.random("gate"), len(actual)))
+            outcome = measures.logits_gate(self.config, actual, expected, noise)
+            return worst([replace(outcome, inputs=self._passes[-1].inputs)], summary)
+        outcomes = []
+        for each, logits in zip(self._passes, results, strict=True):
+            outcome = compare("a logit", logits, each.logits, each.allowed, ["row", "channel", "step"])
             outcomes.append(replace(outcome, inputs=each.inputs))
         return worst(outcomes, summary)
 
@@ -162,7 +166,8 @@ class WaveNetSuite(Suite):
 
     def _speech(self, driver: WaveNetDriver) -> Outcome:
         """The gate holds for each stretch alone, since a user's speech may be made of them in any proportion."""
-        config, takes = self.config, []
+        config = self.config
+        takes = []
         for stretch in STRETCHES:
             take = self._take(stretch, STRETCH_SAMPLES)
             takes.append(take._replace(mel=speech_mel(config, stretch, take.mel.shape[1])))
@@ -170,7 +175,8 @@ class WaveNetSuite(Suite):
         for stretch, take, rollout in zip(STRETCHES, takes, self._together(driver, takes), strict=True):
             noise = self.tensor(take.noise)
             inputs = self._teacher_inputs(take.mel, self.tensor(rollout.draws), take.speaker)
-            expected, actual = self._eager(self.double, **inputs)[0].T, self.tensor(driver.forward(**inputs))[0].T
+            expected = _as_rows(self._eager(self.double, **inputs))
+            actual = _as_rows(self.tensor(driver.forward(**inputs)))
             gates = {
                 "generate": measures.rollout_gate(config, Rollout(*map(self.tensor, rollout)), expected, noise),
                 "forward": measures.logits_gate(config, actual, expected, noise),
@@ -186,7 +192,7 @@ class WaveNetSuite(Suite):
         take = self._take("stream", 700)
         cuts = np.unique([1, *self.random("cuts").integers(1, take.mel.shape[1] + 1, size=6)])
         pieces = driver.stream_rollout(np.split(take.mel, cuts, axis=1), noise=take.noise, speaker=take.speaker)
-        streamed = Rollout.joined(pieces, Arrays(None, "cpu"))
+        streamed = Rollout.joined(pieces, HOST)
         same = self._same("streamed audio", streamed, self._alone(driver, take), take)
         return worst([self._judge(driver, take, streamed), same], f"{len(take.noise):,} draws, equal to generate")
 
@@ -196,12 +202,13 @@ class WaveNetSuite(Suite):
         ]
         on_two_cores = copy.copy(driver)  # or, with enough cores, each row would run alone
         on_two_cores.workers = min(driver.workers, 2)
-        rollouts, summary = self._together(on_two_cores, takes), "5 mels of unequal lengths"
+        rollouts = self._together(on_two_cores, takes)
+        summary = "5 mels of unequal lengths"
         if driver.precision == "fp32":
             return worst([self._judge(driver, take, rollouts[row], row) for row, take in enumerate(takes)], summary)
         # The gate is a mean, and some rows are short, so it takes all the draws at once.
         logits = torch.cat([self._logits(self.double, *pair) for pair in zip(takes, rollouts, strict=True)])
-        joined = Rollout(*map(self.tensor, Rollout.joined(rollouts, Arrays(None, "cpu"))))
+        joined = Rollout(*map(self.tensor, Rollout.joined(rollouts, HOST)))
         noise = self.tensor(np.concatenate([take.noise for take in takes]))
         outcome = measures.rollout_gate(self.config, joined, logits, noise)
         return worst([replace(outcome, inputs=takes[0].arrays())], summary)
@@ -212,28 +219,32 @@ class WaveNetSuite(Suite):
         return worst([self._same("audio at the second run", again, first, a)], "A, B, A gives the same A")
 
     def _own_inputs(self, driver: WaveNetDriver) -> Outcome:
-        random, mels = self.random("own"), [s.inputs[:, : self._frames(MAX_USER_SAMPLES)] for s in self.samples]
-        noises = [self._noise(random, mel.shape[1] * self.config.hop_size) for mel in mels]
-        takes = [Take(*each) for each in zip(mels, noises, (s.speaker for s in self.samples), strict=True)]
-        names = ", ".join(sample.name for sample in self.samples)
+        random = self.random("own")
+        takes = []
+        for sample in self.samples:
+            mel = sample.inputs[:, : frames_for(self.config, MAX_USER_SAMPLES)]
+            noise = random_noise(self.config, random, mel.shape[1] * self.config.hop_size)
+            takes.append(Take(mel, noise, speaker=sample.label, recording=sample.target))
         rollouts = self._together(driver, takes)
         outcomes = [self._judge(driver, take, rollouts[row], row) for row, take in enumerate(takes)]
-        return worst(outcomes, f"{sum(map(len, noises)):,} draws from {names}")
+        names = ", ".join(sample.name for sample in self.samples)
+        return worst(outcomes, f"{sum(len(take.noise) for take in takes):,} draws from {names}")
 
     def _together(self, driver: WaveNetDriver, takes: list[Take]) -> list[Rollout]:
-        mels, noises, speakers = zip(*takes, strict=True)
+        mels, noises, speakers, _ = zip(*takes, strict=True)
         return driver.rollout(mels, noise=noises, speaker=speakers)
 
     def _alone(self, driver: WaveNetDriver, take: Take) -> Rollout:
         return driver.rollout([take.mel], noise=[take.noise], speaker=take.speaker)[0]
 
     def _same(self, name: str, actual: Rollout, expected: Rollout, take: Take) -> Outcome:
-        outcome = compare(name, self.tensor(actual.audio), self.tensor(expected.audio), 0.0, ["step"])
-        return replace(outcome, detail=outcome.detail.replace("eager has", "the plain run has"), inputs=take.arrays())
+        outcome = compare(name, self.tensor(actual.audio), self.tensor(expected.audio), 0.0, ["step"], "the plain run")
+        return replace(outcome, inputs=take.arrays())
 
     def _judge(self, driver: WaveNetDriver, take: Take, rollout: Rollout, row: int = 0) -> Outcome:
         """Feed the artifact's own draws to eager's parallel pass, and ask at each step what eager would draw."""
-        drawn, noise = Rollout(*map(self.tensor, rollout)), self.tensor(take.noise)
+        drawn = Rollout(*map(self.tensor, rollout))
+        noise = self.tensor(take.noise)
         logits = self._logits(self.double, take, rollout)
         if driver.precision == "fp32":
             own = channel_tolerances(self._logits(self.single, take, rollout), logits)
@@ -242,12 +253,12 @@ class WaveNetSuite(Suite):
             outcome = measures.rollout_parity(self.config, drawn, logits, noise, allowed)
         else:
             outcome = measures.rollout_gate(self.config, drawn, logits, noise)
-        outcome = worst([outcome, measures.decoding(self.config, drawn)], "")
+        assert outcome.exhibits is not None
+        recordings = measures.recordings(self.config, drawn, logits, noise, take.recording)
+        exhibits = replace(outcome.exhibits, recordings=recordings)
+        outcome = worst([outcome, measures.decoding(self.config, drawn)])
         where = {} if outcome.passed else {"row": row} | outcome.where
-        exhibits = measures.exhibits(self.config, drawn, logits, noise)
-        return replace(
-            outcome, detail=outcome.detail.lstrip("; "), where=where, inputs=take.arrays(), exhibits=exhibits
-        )
+        return replace(outcome, where=where, inputs=take.arrays(), exhibits=exhibits)
 
     def _logits(self, model: Any, take: Take, rollout: Rollout) -> Tensor:
         """(samples, channels)"""
@@ -264,20 +275,5 @@ class WaveNetSuite(Suite):
         logits: Tensor = model(self.tensor(x).to(dtype), self.tensor(mel).to(dtype), speaker=speakers)
         return logits
 
-    def _frames(self, samples: int) -> int:
-        return math.ceil(samples / self.config.hop_size)
-
-    def _mel(self, random: np.random.Generator, frames: int) -> np.ndarray:
-        """Noise in the family's range, with a level for each band and each frame."""
-        bands = self.config.cin_channels
-        mel = sum(random.normal(size=shape) for shape in ((bands, frames), (bands, 1), (1, frames))) / 3**0.5
-        return np.asarray(np.clip(0.5 + 0.2 * mel, 0, 1) if self.config.family == "r9y9-0.1" else mel, np.float32)
-
-    def _noise(self, random: np.random.Generator, samples: int) -> np.ndarray:
-        normal = self.config.output_distribution == "Normal"
-        return np.asarray(NoiseSource(Arrays(None, "cpu"), normal, int(random.integers(2**63)), None).take(samples))
-
     def _take(self, purpose: str, samples: int) -> Take:
-        random, frames = self.random(purpose), self._frames(samples)
-        speaker = int(random.integers(self.config.n_speakers)) if self.config.n_speakers else None
-        return Take(self._mel(random, frames), self._noise(random, frames * self.config.hop_size), speaker)
+        return random_take(self.config, self.random(purpose), samples)

@@ -1,48 +1,22 @@
 """Writes graphs as ONNX files."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
 import torch
+from onnxscript import ir
 
-from genexport.errors import InputError
+from genexport.exporter.formats.onnx.data_file import DataFile
 from genexport.exporter.formats.onnx.lowering import OPSET, lower
-from genexport.exporter.formats.writer import Writer, quiet_torch
+from genexport.exporter.formats.writer import Destination, Writer, quiet_torch
 from genexport.exporter.graph import Capabilities, Graph
 from genexport.runtime.bundle.manifest import GraphFile
+from genexport.text import Tell
 from genexport.version import __version__
 
-MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
-
-
-def _exported_by_torch(graph: Graph) -> onnx.ModelProto:
-    names = [[port.name for port in side] for side in (graph.signature.inputs, graph.signature.outputs)]
-    with quiet_torch(graph, "ONNX"):
-        program = torch.onnx.export(
-            graph.program(), input_names=names[0], output_names=names[1], opset_version=OPSET, verbose=False
-        )
-    assert program is not None
-    # These hold stack traces, with the paths of this machine.
-    parts: list[Any] = [program.model.graph, *program.model.functions.values()]
-    for part in parts:
-        part.metadata_props.clear()
-        for node in part.all_nodes():
-            for owner in (node, *node.inputs, *node.outputs):
-                if owner is not None:
-                    owner.metadata_props.clear()
-    return program.model_proto
-
-
-def onnx_bytes(graph: Graph) -> bytes:
-    size = sum(x.nbytes for x in (*graph.module.parameters(), *graph.module.buffers()))
-    if size > MAX_BYTES:
-        raise InputError(f"The {graph.name} graph has {size / 1e9:.1f} GB of weights; an ONNX file holds up to 2 GB.")
-    model = lower(graph) if graph.lowerable else _exported_by_torch(graph)
-    model.producer_name, model.producer_version = "genexport", __version__
-    content: bytes = model.SerializeToString()
-    onnx.checker.check_model(content)
-    return content
+MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+SHARING_FROM_BYTES = 2**29  # above this, it is worth a second file for several graphs to hold their weights once
 
 
 class OnnxWriter(Writer):
@@ -51,6 +25,56 @@ class OnnxWriter(Writer):
     def capabilities(self) -> Capabilities:
         return Capabilities(fuse_activations=True, fold_constants=True, multiply_in_int8=True)
 
-    def write(self, graph: Graph, folder: Path, stem: str) -> GraphFile:
-        (folder / f"{stem}.onnx").write_bytes(onnx_bytes(graph))
-        return GraphFile(f"{stem}.onnx", graph.signature)
+    def write(self, graphs: Sequence[Graph], destination: Destination) -> dict[str, GraphFile]:
+        return write_onnx(graphs, destination, "onnx", self.progress)
+
+
+def write_onnx(
+    graphs: Sequence[Graph], destination: Destination, extension: str, progress: Tell
+) -> dict[str, GraphFile]:
+    """One file for each graph, and one for all their weights if those are large."""
+    weight_bytes = sum(x.nbytes for graph in graphs for x in (*graph.module.parameters(), *graph.module.buffers()))
+    limit = MAX_FILE_BYTES if len(graphs) == 1 else SHARING_FROM_BYTES
+    data_file = DataFile(destination.folder / destination.data_file) if weight_bytes > limit else None
+
+    files = {}
+    for graph in graphs:
+        progress(f"Writing {graph.name}")
+        if graph.lowerable:
+            model = lower(graph, data_file.initializer) if data_file else lower(graph)
+        else:
+            model = _exported_by_torch(graph, data_file)
+        model.producer_name = "genexport"
+        model.producer_version = __version__
+        name = destination.name(graph, extension)
+        (destination.folder / name).write_bytes(model.SerializeToString())
+        files[graph.name] = GraphFile("onnx", name, graph.signature, data=(destination.data_file,) if data_file else ())
+    return files
+
+
+def _exported_by_torch(graph: Graph, data_file: DataFile | None) -> onnx.ModelProto:
+    with quiet_torch(graph, "ONNX"):
+        program = torch.onnx.export(
+            graph.program(),
+            input_names=[port.name for port in graph.signature.inputs],
+            output_names=[port.name for port in graph.signature.outputs],
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    _clear_metadata(program.model)
+    if data_file:
+        for name, value in program.model.graph.initializers.items():
+            assert value.const_value is not None
+            value.const_value = ir.serde.deserialize_tensor(data_file.initializer(value.const_value.numpy(), name))
+    return program.model_proto
+
+
+def _clear_metadata(model: Any) -> None:
+    """It holds stack traces, with the paths of this machine."""
+    for part in (model.graph, *model.functions.values()):
+        part.metadata_props.clear()
+        for node in part.all_nodes():
+            for owner in (node, *node.inputs, *node.outputs):
+                if owner is not None:
+                    owner.metadata_props.clear()

@@ -8,9 +8,13 @@ from typing import Annotated
 
 import typer
 
-from genexport.cli import export, run, shipping, validate
-from genexport.errors import GenexportError, GenexportWarning
-from genexport.registry import FORMATS
+from genexport.cli.arguments import with_options
+from genexport.cli.export import export_command, inspect_command
+from genexport.cli.run import demo_command, run_command
+from genexport.cli.shipping import build_command, doctor_command, triton_command
+from genexport.cli.validate import bench_command, validate_command
+from genexport.errors import GenexportError, GenexportWarning, InputError, UnavailableError
+from genexport.registry import FORMATS, MODELS
 from genexport.text import printable
 from genexport.version import __version__
 
@@ -32,19 +36,25 @@ def _root(
     """Export a generative PyTorch model with its sampler, prove it against the eager model, and run it."""
 
 
-app.command()(run.demo)
-for _name, _format in FORMATS.items():
-    app.command(_name, help=f"Export a checkpoint to {_format.title}, and validate it.")(export.export)
-for _command in (
-    validate.validate,
-    run.run,
-    export.inspect,
-    validate.bench,
-    shipping.build,
-    shipping.triton,
-    shipping.doctor,
-):
-    app.command()(_command)
+def _add_commands() -> None:
+    export_options = {model.title: model.export_options for model in MODELS.values()}
+    validate_options = {model.title: model.validate_options for model in MODELS.values()}
+    run_options = {model.title: model.run_options for model in MODELS.values()}
+
+    app.command("demo")(demo_command)
+    for name, format in FORMATS.items():
+        command = with_options(export_command, export_options | {format.title: format.options})
+        app.command(name, help=f"Export a checkpoint to {format.title}, and validate it.")(command)
+    app.command("validate")(with_options(validate_command, validate_options))
+    app.command("run")(with_options(run_command, run_options))
+    app.command("inspect")(with_options(inspect_command, export_options))
+    app.command("bench")(bench_command)
+    app.command("build")(build_command)
+    app.command("triton")(triton_command)
+    app.command("doctor")(doctor_command)
+
+
+_add_commands()
 
 
 def main() -> None:
@@ -59,11 +69,13 @@ def main() -> None:
         _fail(str(error), error.exit_status)
     except OSError as error:
         place = f"{error.filename2 or error.filename}: " if error.filename else ""
-        _fail(
-            f"{place}{error.strerror or error}.\nCheck the path, its permissions and the free space, then try again.", 2
-        )
+        advice = "Check the path, its permissions and the free space, then try again."
+        _fail(f"{place}{error.strerror or error}.\n{advice}", InputError.exit_status)
     except ModuleNotFoundError as error:
-        _fail(f"This command needs {error.name}, which is not installed: pip install {error.name}", 3)
+        _fail(
+            f"This command needs {error.name}, which is not installed: pip install {error.name}",
+            UnavailableError.exit_status,
+        )
 
 
 def _show_warning(message: Warning | str, *place: object, **more: object) -> None:

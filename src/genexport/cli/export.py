@@ -1,87 +1,88 @@
-"""The commands that read checkpoints."""
+"""The commands that read checkpoints: one for each format, and `inspect`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
 from genexport.cli.output import activity, say, show_report
 from genexport.errors import InputError
-from genexport.registry import DEFAULT_MAX_BATCH
+from genexport.options import options_among
+from genexport.registry import DEFAULT_MAX_BATCH, FORMATS, PRECISIONS, built_in_models, options_of_models
 
 if TYPE_CHECKING:
     from genexport.reference.checkpoints.loader import Source
 
-Config = Annotated[Path | None, Option(help="A JSON, JSON5 or YAML config. [default: in or beside the checkpoint]")]
+ConfigFile = Annotated[Path | None, Option(help="A JSON, JSON5 or YAML config. [default: in or beside the checkpoint]")]
 Preset = Annotated[str | None, Option(help="The config of a published model.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override one key of the config.")]
-Head = Annotated[str | None, Option(help="Which head of a FractalGen checkpoint: part of its name, such as guiding.")]
-Key = Annotated[str | None, Option(help="Which weights of the file, such as ema or model.generator.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override one key of the config.")]
+WeightsKey = Annotated[str | None, Option(help="Which weights of the file, such as ema or model.generator.")]
 
 
 def _source(
     checkpoint: str,
     config: Path | None,
     preset: str | None,
-    settings: list[str] | None,
-    head: str | None,
+    overrides: list[str] | None,
     key: str | None,
+    options: dict[str, Any],
 ) -> "Source":
     from genexport.reference.checkpoints.loader import Source
 
-    if malformed := [setting for setting in settings or () if "=" not in setting]:
-        raise InputError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
-    pairs = (setting.partition("=") for setting in settings or ())
-    return Source(checkpoint, config, preset, {name.strip(): value.strip() for name, _, value in pairs}, head, key=key)
+    settings = {}
+    for override in overrides or ():
+        name, equals, value = override.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {override!r}.")
+        settings[name.strip()] = value.strip()
+    return Source(checkpoint, config, preset, settings, options_among(options, options_of_models()), key=key)
 
 
-def export(
+def export_command(
     context: Context,
-    model: Annotated[str, Argument(help="wavenet, pixelloss, timm, or package.module:recipe.")],
-    checkpoint: Annotated[str, Argument(help="A file, a folder that holds one, or a timm model's name.")],
+    model: Annotated[str, Argument(help=f"{', '.join(built_in_models())}, or package.module:recipe.")],
+    checkpoint: Annotated[str, Argument(help="A file, a folder that holds one, or a published model's name.")],
     out: Annotated[Path | None, Option("-o", "--out", help="The bundle. [default: artifacts/MODEL-STEM]")] = None,
-    config: Config = None,
+    config: ConfigFile = None,
     preset: Preset = None,
-    settings: Settings = None,
-    head: Head = None,
-    key: Key = None,
-    precision: Annotated[str, Option(help="fp32, fp16 or int8.")] = "fp32",
+    overrides: Overrides = None,
+    key: WeightsKey = None,
+    precision: Annotated[str, Option(help=f"One of {', '.join(PRECISIONS)}.")] = "fp32",
     force: Annotated[
         bool, Option("--force", help="Replace a bundle of another model, or one that has failed.")
     ] = False,
-    library: Annotated[
-        str | None, Option(help="For tensorrt: tensorrt or rtx. [default: the first that works]")
-    ] = None,
     max_batch: Annotated[
-        int, Option(help="For tensorrt: the most that one run takes. More is split.")
+        int, Option(help="For a format with fixed limits: the largest batch in one run. More is split.")
     ] = DEFAULT_MAX_BATCH,
-    device: Annotated[str | None, Option(help="For aoti: cpu or cuda, to compile for. [default: cpu]")] = None,
+    device: Annotated[
+        str, Option(help="auto, cpu or cuda: where it is validated. Code for one device is for the CPU unless cuda.")
+    ] = "auto",
+    **options: Any,
 ) -> None:
-    from genexport.workflows.export import Target, export_one
+    from genexport.exporter.formats.writer import Target
+    from genexport.workflows.export import export_one
 
-    target = Target(str(context.info_name), precision, library, max_batch, device)
-    for option, value, format in (("--library", library, "tensorrt"), ("--device", device, "aoti")):
-        if value and target.format != format:
-            raise InputError(f"{option} applies to {format} only.")
-    source = _source(checkpoint, config, preset, settings, head, key)
+    format = str(context.info_name)
+    target = Target(format, precision, options_among(options, FORMATS[format].options), max_batch, device)
+    source = _source(checkpoint, config, preset, overrides, key, options)
     with activity() as progress:
         report = export_one(model, source, target, out, force, say, progress)
     show_report(report)
 
 
-def inspect(
+def inspect_command(
     path: Annotated[Path, Argument(metavar="CHECKPOINT|BUNDLE")],
-    config: Config = None,
+    config: ConfigFile = None,
     preset: Preset = None,
-    settings: Settings = None,
-    head: Head = None,
-    key: Key = None,
+    overrides: Overrides = None,
+    key: WeightsKey = None,
+    **options: Any,
 ) -> None:
     """Show what a checkpoint or a bundle holds."""
-    from genexport.workflows import inspect as inspection
+    from genexport.workflows.inspect import describe_bundle, describe_checkpoint, is_bundle
 
-    if inspection.is_bundle(path):
-        lines, whole = inspection.of_bundle(path)
+    if is_bundle(path):
+        lines, whole = describe_bundle(path)
         say("\n".join(lines))
         raise Exit(0 if whole else InputError.exit_status)
-    say("\n".join(inspection.of_checkpoint(_source(str(path), config, preset, settings, head, key))))
+    say("\n".join(describe_checkpoint(_source(str(path), config, preset, overrides, key, options))))

@@ -1,10 +1,12 @@
 """What commands print. Without a terminal it is plain lines."""
 
+import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genexport.text import Tell, printable
@@ -52,7 +54,8 @@ def activity() -> Iterator[Tell]:
     """A spinner that says what is going on."""
     from rich.progress import Progress, SpinnerColumn, TextColumn
 
-    columns, terminal = (SpinnerColumn(), TextColumn("{task.description}", markup=False)), sys.stderr.isatty()
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False)
+    terminal = sys.stderr.isatty()
     with Progress(
         *columns, console=_errors(), transient=True, disable=not terminal, redirect_stdout=sys.stdout.isatty()
     ) as live:
@@ -77,14 +80,28 @@ def progress_bar() -> Iterator["Progress"]:
 
 
 def _progress_lines(total: int) -> Callable[[int], object]:
-    done, started = 0, time.monotonic()
-    said = started
+    done = 0
+    started = last_line = time.monotonic()
 
     def advance(amount: int) -> None:
-        nonlocal done, said
-        done, now = done + amount, time.monotonic()
-        if now - said >= SECONDS_BETWEEN_LINES and 0 < done < total:
-            said = now
+        nonlocal done, last_line
+        done += amount
+        now = time.monotonic()
+        if now - last_line >= SECONDS_BETWEEN_LINES and 0 < done < total:
+            last_line = now
             print(f"{done / total:.0%} done, {(now - started) * (total - done) / done:.0f} s left", file=sys.stderr)
 
     return advance
+
+
+def append_step_summary(reports: Sequence["Report"]) -> None:
+    from genexport.validation.reports.render import markdown
+
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with Path(summary).open("a", encoding="utf-8") as file:
+            file.write(markdown(reports))
+
+
+def worst_status(statuses: Sequence[int]) -> int:
+    """The gravest, which is the lowest that is not 0."""
+    return min((status for status in statuses if status != 0), default=0)

@@ -1,88 +1,63 @@
 """The commands that generate."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from genexport.cli.arguments import ForceOutputs, FormatName, PrecisionName
 from genexport.cli.output import activity, progress_bar, say, show_report
+from genexport.options import given_options, require_choice, require_declared
+from genexport.registry import MODELS, SEED, resolve
 
-if TYPE_CHECKING:
-    from genexport.runtime.files.inputs import RunOptions
-
-Format = Annotated[str | None, Option(help="onnx, tensorrt, torchscript or aoti.")]
-Precision = Annotated[str | None, Option(help="fp32, fp16 or int8.")]
-Speaker = Annotated[int | None, Option(help="WaveNet: the speaker's number.")]
-Layout = Annotated[str | None, Option(help="WaveNet: frames-first or bands-first. Needed for a square mel.")]
-AnyRange = Annotated[bool, Option("--any-range", help="WaveNet: take a mel outside its usual range.")]
-Force = Annotated[bool, Option("--force", help="In the output folder, replace files that genexport did not write.")]
+DEMOS = {name: model.demo for name, model in MODELS.items() if model.demo}
 
 
-def _run_files(model: Any, inputs: list[Path], output: Path | None, options: "RunOptions") -> None:
-    from genexport.registry import model_named, resolve
+def _run_files(driver: Any, inputs: list[Path], output: Path | None, force: bool, options: dict[str, Any]) -> None:
+    from genexport.runtime.files.inputs import RunRequest
 
+    model = MODELS[driver.model]
+    require_declared(options, model.run_options, "this bundle's model")
     with progress_bar() as progress:
-        for line in resolve(f"{model_named(model.model).files}:run")(model, inputs, output, options, progress):
+        request = RunRequest(inputs, output, force, progress)
+        for line in resolve(model.run_files)(driver, request, **given_options(options)):
             say(line)
 
 
-def run(
+def run_command(
     bundle: Path,
     inputs: Annotated[list[Path], Argument(help="Array files (.npy, .npz, .pt), images, or folders of them.")],
     output: Annotated[Path | None, Option("-o", "--out", help="A file, or a folder for several inputs.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="[default: fresh noise]")] = None,
-    format: Format = None,
-    precision: Precision = None,
+    format: FormatName = None,
+    precision: PrecisionName = None,
     device: Annotated[str | None, Option(help="cpu, cuda, or auto to prefer CUDA. [default: cpu if it can]")] = None,
-    speaker: Speaker = None,
-    sample_rate: Annotated[int | None, Option(min=1, max=2**24, help="WaveNet: the rate to mark the WAV with.")] = None,
-    layout: Layout = None,
-    any_range: AnyRange = False,
-    parallel: Annotated[bool, Option("--parallel", help="WaveNet: generate segments side by side.")] = False,
-    temperature: Annotated[float | None, Option(help="PixelLoss: multiplies the logits. [default: 1]")] = None,
-    cfg: Annotated[float | None, Option(help="PixelLoss: the guidance weight. [default: 1]")] = None,
-    filter_threshold: Annotated[float | None, Option(help="PixelLoss: guidance spares less likely levels.")] = None,
-    top: Annotated[int | None, Option(min=1, help="timm: how many classes to print. [default: 5]")] = None,
-    steps: Annotated[int | None, Option(min=1, help="Recipes with noise or state: how many steps to take.")] = None,
-    force: Force = False,
+    force: ForceOutputs = False,
+    **options: Any,
 ) -> None:
-    """Turn mels into WAV files, conditions into pixels, or images into classes."""
-    from genexport.runtime.files.inputs import RunOptions
+    """Run a bundle on files, and write what it generates."""
     from genexport.runtime.load import load
 
-    options = RunOptions(
-        seed,
-        speaker,
-        sample_rate,
-        layout,
-        any_range or None,
-        parallel or None,
-        temperature,
-        cfg,
-        filter_threshold,
-        top,
-        steps,
-        force,
-    )
-    _run_files(load(bundle, format, precision, device), inputs, output, options)
+    _run_files(load(bundle, format, precision, device), inputs, output, force, options)
 
 
-def demo(
+def demo_command(
+    model: Annotated[str, Argument(help=f"One of {', '.join(DEMOS)}.")] = next(iter(DEMOS)),
     out: Annotated[Path, Option("-o", "--out", help="The folder to write to.")] = Path("artifacts/demo"),
-    force: Force = False,
+    force: ForceOutputs = False,
 ) -> None:
-    """Export, validate and run the built-in voice."""
+    """Export, validate and run a small built-in model."""
+    from genexport.exporter.formats.writer import Target
     from genexport.reference.checkpoints.loader import Source
-    from genexport.runtime.files.inputs import RunOptions
-    from genexport.runtime.files.kinds import WAV
     from genexport.runtime.files.outputs import Output, prepare_outputs
     from genexport.runtime.load import load
-    from genexport.workflows.export import Export, Target
+    from genexport.workflows.export import Export
 
-    prepare_outputs([Output(out / "demo.wav", WAV, derived=True)], force=force)
-    voice = Path(__file__).parents[1] / "reference" / "wavenet" / "voice"
+    demo = DEMOS[require_choice(model, DEMOS, "demo")]
+    folder = Path(__file__).parents[1] / demo.folder
+    prepare_outputs([Output(out / demo.output, resolve(demo.output_kind), derived=True)], force=force)
     with activity() as progress:
-        job = Export("wavenet", Source(voice / "checkpoint.pth"), progress=progress)
-        report = job.add(Target(), out / "voice", force=False, forget_failures=False)
+        job = Export(model, Source(folder / demo.checkpoint), progress=progress)
+        report = job.add(Target(), out / demo.bundle, force=False, forget_failures=False)
     show_report(report)
-    _run_files(load(out / "voice"), [voice / "hello-feats.npy"], out / "demo.wav", RunOptions(seed=0))
+    inputs = [folder / name for name in demo.inputs]
+    _run_files(load(out / demo.bundle), inputs, out / demo.output, force, {SEED.name: 0})

@@ -35,7 +35,7 @@ class Arrays:
         """A finite float32 array."""
         if type(x) is not np.ndarray or x.dtype is not self.float32:
             x = self._converted(x, name)
-        # Counting is quicker than `all`, which shows on a single pixel.
+        # Counting is quicker than `all`, which shows on a small call.
         if self.xp.count_nonzero(self.xp.isfinite(x)) < math.prod(x.shape):
             raise InputError(f"{name} holds NaN or infinity.")
         return x
@@ -72,3 +72,6 @@ class Arrays:
 
     def returned(self, y: Array) -> Array:
         return y if self.caller_device is None else sys.modules["torch"].as_tensor(y, device=self.caller_device)
+
+
+HOST = Arrays(None, "cpu")  # for work that is always done in NumPy

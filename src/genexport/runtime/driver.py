@@ -7,15 +7,18 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from genexport.errors import GenexportError, InputError, first_line
+from genexport.registry import format_named, resolve
 from genexport.runtime.arrays import Arrays
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.manifest import Artifact
 from genexport.runtime.bundle.signature import Signature
-from genexport.runtime.sessions.session import Session
+from genexport.runtime.sessions.session import Session, SessionInput
 
+CACHE_BYTES = 20 * 2**20
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -24,24 +27,36 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def session_types(artifact: Artifact) -> dict[str, type[Session]]:
+    """By graph, since each has a format of its own."""
+    return {name: resolve(format_named(graph.format).session) for name, graph in artifact.graphs.items()}
+
+
 class Driver(ABC):
     """A loaded model. It keeps nothing between calls, so threads and streams can share it."""
 
     main_graph: ClassVar[str]
 
-    def __init__(
-        self, bundle: Bundle, artifact: Artifact, kind: type[Session], device: str, threads: int | None = None
-    ) -> None:
-        self.config, self.artifact, self.device = bundle.manifest.config, artifact, device
-        self.model, self.format, self.precision = bundle.manifest.model, artifact.format, artifact.precision
+    def __init__(self, bundle: Bundle, artifact: Artifact, device: str, threads: int | None = None) -> None:
+        self.model = bundle.manifest.model
+        self.config = bundle.manifest.config
+        self.front_end = bundle.manifest.front_end
+        self.artifact = artifact
+        self.format = artifact.format
+        self.precision = artifact.precision
         self.signatures = artifact.signatures
+        self.device = device
         self.threads = threads or usable_cores()
+        self.session_types = session_types(artifact)
         # How many pieces of a batch run side by side.
-        self.workers = self.threads if device == "cpu" and kind.sets_threads else 1
-        # Read now, so that the folder may change or go; opened at first use.
-        self._contents = {name: bundle.read(graph.file) for name, graph in artifact.graphs.items()}
-        self._kind, self._lock = kind, threading.Lock()
-        self._sessions: dict[tuple[str, int], Session] = {}
+        shares_cores = device == "cpu" and self.session_types[self.main_graph].sets_threads
+        self.workers = self.threads if shares_cores else 1
+
+        # The files are checked now, so that damage shows at once. Each graph is opened at its first use.
+        names = {name for graph in artifact.graphs.values() for name in (graph.file, *graph.data)}
+        self._files = {name: bundle.hold(name) for name in sorted(names)}
+        self._sessions: dict[tuple[str, int], Session] = {}  # by graph and number of threads
+        self._lock = threading.Lock()
         self._pool: ThreadPoolExecutor | None = None
         _DRIVERS.add(self)
 
@@ -56,23 +71,35 @@ class Driver(ABC):
 
     def is_large(self, graph: str) -> bool:
         """Whether the weights outgrow the cache, so that even one row is worth several cores."""
-        return len(self._contents[graph]) > 20 * 2**20
+        entry = self.artifact.graphs[graph]
+        return sum(self._files[name].size for name in (entry.file, *entry.data)) > CACHE_BYTES
 
     def session(self, graph: str, one_core: bool = False) -> Session:
-        key = graph, 1 if one_core and self.workers > 1 else self.threads
-        if key in self._sessions:
-            return self._sessions[key]
-        with self._lock:
-            if key not in self._sessions:
-                content, signature = self._contents[graph], self.signatures[graph]
-                try:
-                    self._sessions[key] = self._kind(content, signature, self.device, key[1], self.artifact.details)
-                except GenexportError:
-                    raise
-                except Exception as error:  # each engine has exception types of its own
-                    file = self.artifact.graphs[graph].file
-                    raise InputError(f"{file} cannot be opened: {first_line(error)}\nExport it again.") from error
-            return self._sessions[key]
+        """With `one_core`, a session for workers to share, each running it on a core of its own."""
+        threads = 1 if one_core and self.workers > 1 else self.threads
+        if (graph, threads) not in self._sessions:
+            with self._lock:
+                if (graph, threads) not in self._sessions:
+                    self._sessions[graph, threads] = self._open(graph, threads)
+        return self._sessions[graph, threads]
+
+    def _open(self, graph: str, threads: int) -> Session:
+        entry = self.artifact.graphs[graph]
+        data_folder = None
+        for name in entry.data:
+            self._files[name].require_in_place()
+            data_folder = self._files[name].path.parent
+
+        def open_session(file: Path | bytes) -> Session:
+            opened_from = SessionInput(file, entry.signature, self.artifact.details, data_folder)
+            return self.session_types[graph](opened_from, self.device, threads)
+
+        try:
+            return self._files[entry.file].open_with(open_session)
+        except GenexportError:
+            raise
+        except Exception as error:  # each engine has exception types of its own
+            raise InputError(f"{entry.file} cannot be opened: {first_line(error)}\nExport it again.") from error
 
     def arrays(self, example: object) -> Arrays:
         return Arrays(example, self.device)
@@ -87,7 +114,8 @@ class Driver(ABC):
 
     def _forget_threads(self) -> None:
         """For a forked child, which has none of its parent's threads."""
-        self._lock, self._pool = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._pool = None
         for key, session in list(self._sessions.items()):
             if session.owns_threads:
                 # Freeing it would wait for those threads for ever. This reference is never dropped, even at exit.

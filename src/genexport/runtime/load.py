@@ -1,22 +1,27 @@
-"""Opens a bundle as a model to call."""
+"""Opens a bundle, chooses one of its artifacts, and gives it back as a model to call."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from genexport.errors import InputError, UnavailableError, ValidationError, warn
-from genexport.registry import FORMATS, format_named, model_named, one_of, resolve
+from genexport.options import require_choice
+from genexport.registry import DEVICES, FORMATS, PRECISIONS, model_named, resolve
 from genexport.runtime.bundle.folder import Bundle, reading_manifest
-from genexport.runtime.bundle.manifest import MANIFEST, PRECISIONS, Artifact
-from genexport.runtime.driver import Driver
+from genexport.runtime.bundle.manifest import MANIFEST, Artifact, variant_named_by
+from genexport.runtime.bundle.value_checks import one_of
+from genexport.runtime.driver import Driver, session_types
 
-DEVICE_ORDER = {None: ("cpu", "cuda"), "auto": ("cuda", "cpu"), "cpu": ("cpu",), "cuda": ("cuda",)}
+DEVICE_ORDERS = {"auto": ("cuda", "cpu"), "cpu": ("cpu",), "cuda": ("cuda",)}
 
 
 def device_order(device: object) -> tuple[str, ...]:
+    """The devices to try, for what a caller asked for: None, a name or a torch.device."""
     if device is None:
-        return DEVICE_ORDER[None]
-    return DEVICE_ORDER[one_of(str(device).removesuffix(":0"), ("auto", "cpu", "cuda"), "device")]
+        return DEVICES
+    name = str(device).removesuffix(":0")
+    return DEVICE_ORDERS[require_choice(name, DEVICE_ORDERS, "device")]
 
 
 def open_bundle(folder: str | os.PathLike[str]) -> Bundle:
@@ -25,47 +30,57 @@ def open_bundle(folder: str | os.PathLike[str]) -> Bundle:
     driver = resolve(model_named(bundle.manifest.model).driver)
     with reading_manifest(bundle.folder / MANIFEST):
         for artifact in by_preference(bundle.manifest.artifacts):
+            one_of(artifact.variant, "variant", [variant_named_by(artifact.format, artifact.details)])
             driver.check_manifest(bundle.manifest.config, artifact.signatures)
     return bundle
 
 
-def without_failed(bundle: Bundle, artifacts: list[Artifact]) -> list[Artifact]:
-    """Those with no failed check on record. A warning names the others; if none is left, an error does."""
-    reasons = [
-        f"{artifact.label} failed its {name} check: {failure['detail']}"
-        for artifact in artifacts
-        for name, failure in artifact.failures.items()
-    ]
-    sound = [artifact for artifact in artifacts if not artifact.failures]
-    if not sound:
+def by_preference(artifacts: list[Artifact]) -> list[Artifact]:
+    """The most exact first, then in the order of the formats. Those that this release does not know are left out."""
+
+    def is_known(artifact: Artifact) -> bool:
+        formats = {artifact.format, *(graph.format for graph in artifact.graphs.values())}
+        return artifact.precision in PRECISIONS and formats <= FORMATS.keys()
+
+    def rank(artifact: Artifact) -> tuple[int, int]:
+        return PRECISIONS.index(artifact.precision), list(FORMATS).index(artifact.format)
+
+    return sorted(filter(is_known, artifacts), key=rank)
+
+
+def without_failed(bundle: Bundle, artifacts: list[Artifact], devices: Sequence[str]) -> list[Artifact]:
+    """Those that can be trusted on one of the devices. A warning names each failure; if none is left, an error does."""
+    trusted, reasons = [], []
+    for artifact in artifacts:
+        failures_by_device = [artifact.validation.failures_against(device) for device in devices]
+        if not all(failures_by_device):
+            trusted.append(artifact)
+        for failure in failures_by_device[0]:  # those on a device that is only a fallback may never matter
+            label = bundle.manifest.label(artifact)
+            reasons.append(f"{label} failed its {failure.check} check{failure.place}: {failure.detail}")
+    if not trusted:
         advice = "Mend the cause and export it again, or run a `genexport validate` that passes that check."
         raise ValidationError("\n".join([f"Nothing in {bundle.folder} can be trusted as asked.", *reasons, advice]))
     for reason in reasons:
         warn(f"In {bundle.folder}, {reason}. It is passed over.")
-    return sound
+    return trusted
 
 
 def open_artifact(bundle: Bundle, artifact: Artifact, device: object, threads: int | None = None) -> Driver:
     """On the first of the devices asked for that can run it."""
-    session, obstacles = resolve(format_named(artifact.format).session), []
+    driver_type = resolve(model_named(bundle.manifest.model).driver)
+    obstacles = []
     for candidate in device_order(device):
         try:
-            if obstacle := session.obstacle(candidate, artifact.details):
-                raise UnavailableError(obstacle)
-            driver: Driver = resolve(model_named(bundle.manifest.model).driver)(
-                bundle, artifact, session, candidate, threads
-            )
+            for session_type in session_types(artifact).values():
+                if obstacle := session_type.obstacle(candidate, artifact.details):
+                    raise UnavailableError(obstacle)
+            driver: Driver = driver_type(bundle, artifact, candidate, threads)
             driver.warm_up()
             return driver
         except UnavailableError as error:
             obstacles.append(f"on {candidate}: {error}")
-    raise UnavailableError(f"{artifact.label} cannot run " + "; nor ".join(obstacles))
-
-
-def by_preference(artifacts: list[Artifact]) -> list[Artifact]:
-    """The most exact first, then in the order of the formats. Those that this release does not know are left out."""
-    preference = [f"{name} {exactness}" for exactness in PRECISIONS for name in FORMATS]
-    return sorted((a for a in artifacts if a.label in preference), key=lambda a: preference.index(a.label))
+    raise UnavailableError(f"{bundle.manifest.label(artifact)} cannot run " + "; nor ".join(obstacles))
 
 
 def load(
@@ -77,18 +92,22 @@ def load(
 ) -> Any:
     """The most exact artifact, in the first format that works on the device and has no failed check on record.
 
-    Without a device it runs on the CPU if it can; "auto" prefers CUDA.
+    Without a device it runs on the CPU if it can; "auto" prefers CUDA. Only that artifact's files are read.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads must be 1 or more, not {threads}.")
+    if format is not None:
+        require_choice(format, FORMATS, "format")
     opened = open_bundle(bundle)
-    artifacts = opened.select(format and one_of(format, FORMATS, "format"), precision)
-    opened.require_whole()
-    artifacts = without_failed(opened, artifacts)
-    known = by_preference(artifacts)
-    obstacles = [f"{a.label} needs a newer genexport" for a in artifacts if a not in known]
-    for candidate in device_order(device):
+    devices = device_order(device)
+    trusted = without_failed(opened, opened.select(format, precision), devices)
+    known = by_preference(trusted)
+    obstacles = [f"{opened.manifest.label(a)} needs a newer genexport" for a in trusted if a not in known]
+    for candidate in devices:
         for artifact in known:
+            if artifact.validation.failures_against(candidate):
+                obstacles.append(f"{opened.manifest.label(artifact)} cannot be trusted on {candidate}")
+                continue
             try:
                 return open_artifact(opened, artifact, candidate, threads)
             except UnavailableError as error:

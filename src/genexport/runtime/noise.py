@@ -13,7 +13,7 @@ _MARGIN = 2.0**-24  # the gap between 1 and the float32 below it
 
 @cache
 def _unseeded(process: int) -> np.random.Generator:
-    """Seeding takes as long as sampling a pixel, so it is done once; and again in a forked child."""
+    """Seeding takes as long as a small call, so it is done once; and again in a forked child."""
     return np.random.default_rng()
 
 

@@ -1,4 +1,4 @@
-"""Answers a server's batch of requests, for each model. A request's answer never depends on its neighbours."""
+"""What every model's service shares. It answers a batch of requests. No answer depends on its neighbours."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from genexport.errors import InputError
-from genexport.runtime.arrays import Arrays
 from genexport.runtime.bundle.signature import BATCH, Port, Signature
 
 Named = Mapping[str, np.ndarray]
-HOST = Arrays(None, "cpu")
 
 
 class ServedPorts(NamedTuple):
@@ -19,9 +17,13 @@ class ServedPorts(NamedTuple):
     optional: list[Port]
     outputs: list[Port]
 
+    def all(self) -> list[Port]:
+        return [*self.required, *self.optional, *self.outputs]
+
     @property
     def batches(self) -> bool:
-        return all(port.shape[:1] == (BATCH,) and len(port.shape) > 1 for side in self for port in side)
+        """Whether the server can put requests together. It needs a batch axis first, and another axis after it."""
+        return all(port.shape[:1] == (BATCH,) and len(port.shape) > 1 for port in self.all())
 
 
 def setting_port(name: str, dtype: str) -> Port:
@@ -40,7 +42,7 @@ class Service(ABC):
 
     @staticmethod
     @abstractmethod
-    def interface(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts: ...
+    def ports(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts: ...
 
     @abstractmethod
     def checked(self, request: Named) -> Any:

@@ -18,21 +18,25 @@ class Serving:
     threads: int = 0  # of each instance; 0 is every core
 
 
-def config_text(interface: ServedPorts, artifact: Artifact, serving: Serving, decoupled: bool) -> str:
+def config_text(ports: ServedPorts, artifact: Artifact, serving: Serving, decoupled: bool) -> str:
     """The model's name is its folder's."""
 
     def tensor(kind: str, port: Port, *flags: str) -> str:
-        dims = [-1 if isinstance(axis, str) else axis for axis in port.shape[interface.batches :]] or [1]
-        ragged = ["allow_ragged_batch: true"] if kind == "input" and interface.batches and -1 in dims else []
-        scalar = [] if port.shape else ["reshape { shape: [] }"]
-        fields = [f'name: "{port.name}"', f"data_type: {TYPES[port.dtype]}", f"dims: {dims}", *ragged, *scalar, *flags]
+        axes = port.shape[1:] if ports.batches else port.shape  # the server adds the batch axis itself
+        dims = [-1 if isinstance(axis, str) else axis for axis in axes] or [1]
+        fields = [f'name: "{port.name}"', f"data_type: {TYPES[port.dtype]}", f"dims: {dims}"]
+        if kind == "input" and ports.batches and -1 in dims:
+            fields.append("allow_ragged_batch: true")
+        if not port.shape:
+            fields.append("reshape { shape: [] }")
+        fields += flags
         return f"{kind} {{ {' '.join(fields)} }}"
 
-    lines = ['backend: "python"', f"max_batch_size: {serving.max_batch if interface.batches else 0}"]
-    lines += [tensor("input", port) for port in interface.required]
-    lines += [tensor("input", port, "optional: true") for port in interface.optional]
-    lines += [tensor("output", port) for port in interface.outputs]
-    if interface.batches:
+    lines = ['backend: "python"', f"max_batch_size: {serving.max_batch if ports.batches else 0}"]
+    lines += [tensor("input", port) for port in ports.required]
+    lines += [tensor("input", port, "optional: true") for port in ports.optional]
+    lines += [tensor("output", port) for port in ports.outputs]
+    if ports.batches:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {round(serving.queue_delay_ms * 1000)} }}")
     if decoupled:
         lines.append("model_transaction_policy { decoupled: true }")

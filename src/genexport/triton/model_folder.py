@@ -2,15 +2,13 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-import genexport
 from genexport.errors import InputError
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.manifest import MANIFEST, Artifact
 
-PACKAGE = Path(genexport.__file__).parent
+PACKAGE = Path(__file__).parents[1]
 ENTRY = '''"""Written by genexport."""
 
 import sys
@@ -47,17 +45,17 @@ def foreign_entries(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path not in ours)
 
 
-def write_model(folder: Path, bundle: Bundle, artifact: Artifact, config: str) -> None:
+def write_model(folder: Path, bundle: Bundle, artifacts: list[Artifact], config: str) -> None:
     version = folder / "1"
     (version / "bundle").mkdir(parents=True)
-    names = [bundle.manifest.weights, *artifact.files]
-    for name in names:
-        (version / "bundle" / name).write_bytes(bundle.read(name))
-    files = {name: bundle.manifest.files[name] for name in names}
-    manifest = replace(bundle.manifest, files=files, artifacts=[artifact], pending=None, retired=[])
+    manifest = bundle.manifest.holding_only(artifacts)
+    for name in manifest.files:
+        shutil.copyfile(bundle.path(name), version / "bundle" / name)
     (version / "bundle" / MANIFEST).write_text(manifest.to_json())
+
     for path in _runtime_files():
-        (copy := version / "genexport" / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(PACKAGE / path, copy)
+        module = version / "genexport" / path
+        module.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(PACKAGE / path, module)
     (version / "model.py").write_text(ENTRY)
     (folder / "config.pbtxt").write_text(config)

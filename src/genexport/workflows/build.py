@@ -1,175 +1,132 @@
 """Builds everything in genexport.toml. With nothing to do it imports no torch."""
 
-import contextlib
-import hashlib
 import itertools
-import json
-import os
 from collections.abc import Iterator
-from dataclasses import asdict
-from importlib.metadata import PackageNotFoundError, version
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from genexport.atomic import PARTIAL, real_path, write_text
+from genexport.atomic import real_path
 from genexport.errors import GenexportError, InputError
-from genexport.reference.checkpoints.locating import TIMM_SIDECARS, checkpoint_file, sidecars
-from genexport.registry import identify
-from genexport.runtime.bundle.folder import Bundle, sha256
-from genexport.runtime.bundle.manifest import MANIFEST
+from genexport.options import options_among
+from genexport.registry import RECIPE, format_named, identify, options_of_models
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.bundle.held_file import sha256
+from genexport.runtime.bundle.manifest import MANIFEST, ArtifactKey
+from genexport.runtime.bundle.record import Status
 from genexport.runtime.load import open_bundle
 from genexport.text import Tell
+from genexport.validation.checks.check import Check, Subject
 from genexport.validation.checks.outcome import Outcome
-from genexport.validation.reports.report import Check, Report, Status
-from genexport.version import __version__
-from genexport.workflows import recipe_dependencies
+from genexport.validation.reports.report import Report
+from genexport.workflows.build_key import build_key, input_hashes, note_dependencies
 from genexport.workflows.project_file import Entry
 from genexport.workflows.publish import withdraw
+from genexport.workflows.recipe_dependencies import forgetting_users_modules, watching
 
 if TYPE_CHECKING:
     from genexport.workflows.export import Export
 
-LIBRARIES = ("numpy", "torch", "timm", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "safetensors")
-ENGINE_LIBRARIES = ("tensorrt", "tensorrt-cu12", "tensorrt-cu13", "tensorrt-rtx-cu12", "tensorrt-rtx-cu13")
-OPTIONS = ("preset", "head", "key", "set", "max_batch")
-REMEMBERED_SIZE = 2**27  # the hash of a larger checkpoint is kept until the file changes
+
+class Built(NamedTuple):
+    """What became of one format and precision."""
+
+    subject: Subject
+    report: Report
+    exit_status: int = 0
+    was_up_to_date: bool = False
 
 
-def _versions(names: tuple[str, ...]) -> dict[str, str]:
-    versions = {"genexport": __version__}
-    for name in names:
-        with contextlib.suppress(PackageNotFoundError):
-            versions[name] = version(name)
-    return versions
+class EntryBuild:
+    """Builds one [[bundle]]. Its checkpoint is loaded once, and only if something has to be built."""
 
+    def __init__(self, entry: Entry, force: bool, tell: Tell, progress: Tell) -> None:
+        self.entry = entry
+        self.force = force
+        self.tell = tell
+        self.progress = progress
+        self.export: Export | None = None
+        self.hashes: list[str] | None = None
+        self.current_keys: set[str] = set()
 
-def _content_hash(path: Path, notes: Path) -> str:
-    stat = path.stat()
-    if stat.st_size < REMEMBERED_SIZE:
-        return sha256(path)
-    identity = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
-    note = notes / f"{PARTIAL}hashes" / hashlib.sha256(bytes(path.resolve())).hexdigest()
-    if not (note.exists() and note.read_text().startswith(identity)):
-        write_text(note, identity + sha256(path))
-    return note.read_text().removeprefix(identity)
+    def run(self) -> Iterator[Built]:
+        """One that fails does not stop the rest."""
+        with forgetting_users_modules():
+            for format, precision in itertools.product(self.entry.formats, self.entry.precisions):
+                subject = Subject(f"{format} {precision}", ArtifactKey(format, precision))
+                try:
+                    built = self._up_to_date(subject, format, precision) or self._build(subject, format, precision)
+                except (GenexportError, OSError) as error:
+                    report = Report.of_error(str(self.entry.folder), "export", error, subject)
+                    yield Built(subject, report, getattr(error, "exit_status", InputError.exit_status))
+                else:
+                    self.current_keys.add(self._key(format, precision))
+                    yield built
+        # If nothing could be built, the earlier bundle stays whole. Otherwise no older artifact stays in it.
+        if self.current_keys:
+            for label in withdraw(self.entry.folder, lambda a: a.details.get("build_key") not in self.current_keys):
+                self.tell(f"removed {label}, which is not listed or not current")
 
+    def _key(self, format: str, precision: str) -> str:
+        if self.hashes is None:
+            self.hashes = input_hashes(self.entry)
+        return build_key(self.entry, self.hashes, format, precision)
 
-def _checkpoint(entry: Entry) -> str:
-    path = entry.root / entry.checkpoint
-    return entry.checkpoint if entry.model == "timm" and not path.exists() else str(path)
+    def _up_to_date(self, subject: Subject, format: str, precision: str) -> Built | None:
+        key = self._key(format, precision)
+        if self.force:
+            return None
+        try:
+            bundle = open_bundle(self.entry.folder)
+        except InputError:
+            return None
+        artifact = next((a for a in bundle.manifest.artifacts if a.details.get("build_key") == key), None)
+        if artifact is None or bundle.faults([bundle.manifest.weights, *artifact.files]):
+            return None
+        if failed := [failure.check for failure in artifact.validation.failures]:
+            self.tell(f"{subject.label} failed a check ({', '.join(failed)}), so it is built again")
+            return None
+        checks = [Check.of(subject, "up to date", Outcome(True, "built from the same inputs, and unchanged since"))]
+        for name, status in artifact.validation.checks.items():
+            if status is Status.NOT_RUN:
+                checks.append(Check.not_run(subject, name, "not run when it was built"))
+        return Built(subject, Report(str(self.entry.folder), bundle.manifest.model, "", checks), was_up_to_date=True)
 
+    def _build(self, subject: Subject, format: str, precision: str) -> Built:
+        from genexport.exporter.formats.writer import Target
 
-def input_files(entry: Entry) -> list[Path]:
-    """The checkpoint and its config."""
-    files, given = [], entry.root / entry.checkpoint
-    if entry.model != "timm" or given.exists():
-        files.append(file := checkpoint_file(given))
-        if entry.model == "timm":
-            files += sidecars(file, given, TIMM_SIDECARS)
-        elif not (entry.config or entry.preset):
-            files += sidecars(file, given)
-    return [*files, entry.root / entry.config] if entry.config else files
+        entry = self.entry
+        self.export = self.export or self._load()
+        options = options_among(entry.options, format_named(format).options)
+        target = Target(format, precision, options, entry.max_batch, entry.device)
+        details = {"build_key": self._key(format, precision), "built_from": [entry.project.name, entry.name]}
+        report = self.export.add(target, entry.folder, force=True, forget_failures=self.force, details=details)
+        return Built(subject, report)
 
+    def _load(self) -> "Export":
+        from genexport.reference.checkpoints.loader import Source
+        from genexport.workflows.export import Export
 
-def _dependency_note(entry: Entry) -> Path:
-    """Lists the files that a recipe imported or read. The manifest cannot: it holds no path of this machine."""
-    return entry.folder.parent / f"{PARTIAL}dependencies" / f"{entry.name}.json"
-
-
-def _note_dependencies(entry: Entry, files: set[Path]) -> None:
-    """Those in the project are relative to it, so that the project can move."""
-    root, inputs = real_path(entry.root), {real_path(path) for path in input_files(entry)}
-    others = (path for path in files if real_path(path) not in inputs)
-    names = [os.fspath(path.relative_to(root) if path.is_relative_to(root) else path) for path in others]
-    write_text(_dependency_note(entry), json.dumps(sorted(names), indent=1))
-
-
-def _input_hashes(entry: Entry) -> list[str]:
-    files = input_files(entry)
-    with contextlib.suppress(OSError, ValueError, TypeError):  # without the note the key differs, so it is rebuilt
-        files += [entry.root / name for name in json.loads(_dependency_note(entry).read_bytes())]
-    hashes = [_content_hash(file, entry.folder.parent) if file.is_file() else "missing" for file in files]
-    return hashes or [entry.checkpoint]
-
-
-def _key(entry: Entry, hashes: list[str], format: str, precision: str) -> str:
-    """Changes with anything that can change the artifact, and not with where the files are."""
-    options = {name: value for name, value in asdict(entry).items() if name in OPTIONS}
-    engine = format == "tensorrt"
-    parts = [
-        hashes,
-        identify(entry.model),
-        options,
-        format,
-        precision,
-        engine and entry.library,
-        _versions(LIBRARIES + ENGINE_LIBRARIES * engine),
-    ]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def _already_built(entry: Entry, label: str, key: str, tell: Tell) -> Report | None:
-    try:
-        bundle = open_bundle(entry.folder)
-    except InputError:
-        return None
-    artifact = next((a for a in bundle.manifest.artifacts if a.details.get("build_key") == key), None)
-    if artifact is None or bundle.faults([bundle.manifest.weights, *artifact.files]):
-        return None
-    if artifact.failures:
-        tell(f"{label} failed a check ({', '.join(artifact.failures)}), so it is built again")
-        return None
-    checks = [Check.of(label, "up to date", Outcome(True, "built from the same inputs, and unchanged since"))]
-    for name, status in artifact.validation.get("checks", {}).items():
-        if status == Status.NOT_RUN:
-            checks.append(Check(label, name, Status.NOT_RUN, Outcome(False, "not run when it was built")))
-    return Report(str(entry.folder), bundle.manifest.model, "", checks)
-
-
-def _open(entry: Entry, tell: Tell, progress: Tell) -> "Export":
-    from genexport.reference.checkpoints.loader import Source
-    from genexport.workflows.export import Export
-
-    config = entry.root / entry.config if entry.config else None
-    source = Source(_checkpoint(entry), config, entry.preset, entry.set, entry.head, entry.root, entry.key)
-    if identify(entry.model)[1] is None:
-        return Export(entry.model, source, tell, progress)
-    with recipe_dependencies.watching(files := set[Path]()):
-        job = Export(entry.model, source, tell, progress)
-    _note_dependencies(entry, files)
-    return job
-
-
-def build_entry(entry: Entry, force: bool, tell: Tell, progress: Tell) -> Iterator[tuple[Report, int]]:
-    """A report and an exit status for each format and precision. One that fails does not stop the rest."""
-    job, hashes, current = None, None, set[str]()
-    with recipe_dependencies.forgetting_users_modules():
-        for format, precision in itertools.product(entry.formats, entry.precisions):
-            label = f"{format} {precision}"
-            try:
-                hashes = hashes or _input_hashes(entry)
-                report = None if force else _already_built(entry, label, _key(entry, hashes, format, precision), tell)
-                if report is None:
-                    from genexport.workflows.export import Target
-
-                    if job is None:
-                        job = _open(entry, tell, progress)
-                        hashes = _input_hashes(entry)  # with the dependencies that the recipe has now
-                    details = {
-                        "build_key": _key(entry, hashes, format, precision),
-                        "built_from": [entry.project.name, entry.name],
-                    }
-                    target = Target(format, precision, entry.library, entry.max_batch)
-                    report = job.add(target, entry.folder, force=True, forget_failures=force, details=details)
-            except (GenexportError, OSError) as error:
-                yield Report.of_error(str(entry.folder), "export", error, label), getattr(error, "exit_status", 2)
-            else:
-                current.add(label)
-                yield report, 0
-    # If nothing could be built, the earlier bundle stays whole. Otherwise no older artifact stays beside a current one.
-    if current:
-        for label in withdraw(entry.folder, lambda artifact: artifact.label not in current):
-            tell(f"removed {label}, which is not listed or not current")
+        entry = self.entry
+        source = Source(
+            checkpoint=entry.checkpoint if entry.names_a_published_model else entry.root / entry.checkpoint,
+            config=entry.root / entry.config if entry.config else None,
+            preset=entry.preset,
+            settings=entry.set,
+            options=options_among(entry.options, options_of_models()),
+            root=entry.root,
+            key=entry.key,
+        )
+        load = partial(Export, entry.model, source, entry.device, self.tell, self.progress)
+        if identify(entry.model)[0] != RECIPE:
+            return load()
+        dependencies: set[Path] = set()
+        with watching(dependencies):
+            export = load()
+        note_dependencies(entry, dependencies)
+        self.hashes = None  # they now take in those dependencies
+        return export
 
 
 def remove_unlisted(entries: list[Entry]) -> Iterator[Path]:
@@ -178,7 +135,7 @@ def remove_unlisted(entries: list[Entry]) -> Iterator[Path]:
     for manifest in sorted(entries[0].folder.parent.glob(f"*/{MANIFEST}")):
         folder = manifest.parent
         if not folder.is_symlink() and not any(path.is_relative_to(real_path(folder)) for path in in_use):
-            with contextlib.suppress(InputError):
+            with suppress(InputError):
                 artifacts = Bundle(folder).manifest.artifacts
                 # A copy under another name is the user's, and so is a bundle that they have added to.
                 origin = [entries[0].project.name, folder.name]

@@ -4,7 +4,8 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,166 +15,170 @@ from torch import nn
 
 from genexport.atomic import real_path, scratch_folder
 from genexport.errors import InputError, UnavailableError, ValidationError, warn
-from genexport.exporter.formats.writer import Writer, WriterOptions
+from genexport.exporter.artifact import ArtifactWriter
+from genexport.exporter.formats.writer import Target
 from genexport.exporter.graph import Graph
-from genexport.exporter.precision import Reduction, reduced
+from genexport.exporter.precision import Reduction
 from genexport.exporter.reductions import reductions
+from genexport.options import options_among, require_declared, require_known
 from genexport.reference.checkpoints.loader import Loaded, Source
-from genexport.registry import DEFAULT_MAX_BATCH, MAX_BATCH, format_named, identify, model_named, one_of, resolve
-from genexport.runtime.bundle.folder import Bundle, sha256
-from genexport.runtime.bundle.manifest import MANIFEST, PRECISIONS, Artifact, Manifest
+from genexport.registry import (
+    DEFAULT_FORMAT,
+    DEFAULT_MAX_BATCH,
+    all_export_options,
+    format_named,
+    identify,
+    model_named,
+    options_of_models,
+    resolve,
+)
+from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.bundle.held_file import sha256
+from genexport.runtime.bundle.manifest import MANIFEST, WEIGHTS, Artifact, Manifest
 from genexport.runtime.load import open_artifact, open_bundle
 from genexport.text import Tell, listed, silent
 from genexport.validation.reports.report import Report
-from genexport.validation.timing import slowdown
-from genexport.workflows import records
+from genexport.validation.timing import compare_roughly
 from genexport.workflows.publish import check_destination, difference, publish
-from genexport.workflows.validate import Validation
-
-WEIGHTS = "weights.safetensors"
-
-
-@dataclass(frozen=True)
-class Target:
-    """One artifact to make."""
-
-    format: str = "onnx"
-    precision: str = "fp32"
-    library: str | None = None
-    max_batch: int = DEFAULT_MAX_BATCH
-    device: str | None = None  # for aoti
-
-    def writer(self, progress: Tell = silent) -> Writer:
-        kind = resolve(format_named(self.format).writer)
-        if one_of(self.precision, PRECISIONS, "precision") not in kind.precisions:
-            raise InputError(f"{self.format} takes {' or '.join(kind.precisions)}, not {self.precision}.")
-        if not 1 <= self.max_batch <= MAX_BATCH:
-            raise InputError(f"max_batch runs from 1 to {MAX_BATCH:,}, not {self.max_batch:,}.")
-        writer: Writer = kind(WriterOptions(self.precision, self.max_batch, self.library, self.device, progress))
-        return writer
+from genexport.workflows.records import inherited_failure, updated_record
+from genexport.workflows.validator import Validator, eager_device
 
 
 class Export:
     """One loaded model, to be written in any number of formats and precisions."""
 
-    def __init__(self, model: str, source: Source, tell: Tell = silent, progress: Tell = silent) -> None:
-        model, recipe = identify(model)
-        self.model, self.kind, self.tell, self.progress = model, model_named(model), tell, progress
-        progress("Reading the checkpoint")
-        self.loaded: Loaded = resolve(self.kind.loader)(recipe).load(source)
+    def __init__(
+        self, model: str, source: Source, device: str = "auto", tell: Tell = silent, progress: Tell = silent
+    ) -> None:
+        self.model, recipe = identify(model)
+        self.row = model_named(self.model)
+        self.tell = tell
+        self.progress = progress
+        require_declared(source.options, self.row.export_options, model)
         self.checkpoint = None if isinstance(source.checkpoint, nn.Module) else real_path(Path(source.checkpoint))
-        tell(f"Config: {self.loaded.origin}")
-        for choice in self.loaded.choices:
-            tell(str(choice))
-        self.validation = Validation(model, self.loaded.config, self.loaded.module, progress=progress)
-        self.twin, self.loaded = self.loaded.twin, replace(self.loaded, twin=None)
+
+        progress("Reading the checkpoint")
+        loaded: Loaded = resolve(self.row.loader)(recipe).load(source)
+        tell(f"Config: {loaded.origin}")
+        for choice in loaded.choices:
+            tell(choice.announcement())
+        self.validator = Validator(self.model, loaded.config, loaded.module, device, progress=progress)
+        # The twin is as large as the model, so it is held here alone, and dropped once it has been compared.
+        self.twin = loaded.twin
+        self.loaded = replace(loaded, twin=None)
 
     def add(
         self, target: Target, folder: Path, force: bool, forget_failures: bool, details: Mapping[str, Any] | None = None
     ) -> Report:
         """Write, validate and publish one artifact. `force` lets it replace a bundle of another model."""
-        writer = target.writer(self.progress)
-        if announcement := writer.announcement():
+        writer = ArtifactWriter(target, self.progress)
+        if announcement := writer.main.announcement():
             self.tell(announcement)
         with scratch_folder() as scratch, torch.no_grad():
             staging = scratch / "bundle"
-            staging.mkdir()
-            (staging / WEIGHTS).write_bytes(safetensors.torch.save(self.loaded.weights))
-            bare = Manifest(self.model, self.loaded.config, WEIGHTS, {WEIGHTS: sha256(staging / WEIGHTS)}, [])
+            bare = self._write_weights(staging)
             old = check_destination(folder, bare, force)
-            if (
-                old
-                and self.checkpoint == real_path(folder / old.weights)
-                and old.files[old.weights] != bare.files[WEIGHTS]
-            ):
-                raise InputError(f"{folder / old.weights} is the input, and would be overwritten.\nChoose another -o.")
-            graphs = resolve(self.kind.graphs)(self.loaded.module, writer.plan())
-            self._require_reproduced()
-            staged, report = self._write_until_valid(target, writer, graphs, bare, staging)
+            if old:
+                self._require_checkpoint_kept(folder, old, bare)
+            graphs = self._graphs(writer)
+            self._require_twin_agrees()
+            staged, report = self._write_until_valid(writer, graphs, bare, staging)
             if old and not forget_failures and not difference(old, bare):
-                for check in records.inherited_failures(old, staged.manifest):
-                    raise ValidationError(
-                        f"The new artifact is no different in this, so nothing was published. {check.explained()}\n"
-                        f"If that check was mistaken, --force forgets it."
-                    )
+                _require_no_inherited_failure(old, staged.manifest)
             if target.precision != "fp32":
-                self._say_if_slower(target, staged, bare, scratch / "fp32")
+                self._tell_speed(target, staged, bare, scratch / "fp32")
             staged.manifest.artifacts[0].details |= details or {}
             publish(staged, folder, force)
         return replace(report, bundle=str(folder))
 
-    def _require_reproduced(self) -> None:
+    def _write_weights(self, folder: Path) -> Manifest:
+        """Returns the manifest of a bundle that has no artifact yet."""
+        folder.mkdir()
+        (folder / WEIGHTS).write_bytes(safetensors.torch.save(self.loaded.weights))
+        files = {WEIGHTS: sha256(folder / WEIGHTS)}
+        return Manifest(self.model, self.loaded.config, WEIGHTS, files, [], self.loaded.front_end)
+
+    def _require_checkpoint_kept(self, folder: Path, old: Manifest, new: Manifest) -> None:
+        old_weights = folder / old.weights
+        if self.checkpoint == real_path(old_weights) and old.files[old.weights] != new.files[new.weights]:
+            raise InputError(f"{old_weights} is the input, and would be overwritten.\nChoose another -o.")
+
+    def _graphs(self, writer: ArtifactWriter) -> list[Graph]:
+        return writer.graphs(partial(resolve(self.row.graphs), self.loaded.module))
+
+    def _require_twin_agrees(self) -> None:
         if self.twin:
             self.progress("Comparing with the given model")
-            outcome = self.validation.compare_twin(self.twin.module)
+            outcome = self.validator.compare_twin(self.twin.module)
             if not outcome.passed:
                 raise ValidationError(f"{self.twin.if_different}\nThe comparison found: {outcome.detail}.")
-            self.twin = None  # once is enough, and it is as large as the model
+            self.twin = None
 
     def _write_until_valid(
-        self, target: Target, writer: Writer, graphs: list[Graph], bare: Manifest, staging: Path
+        self, writer: ArtifactWriter, graphs: list[Graph], bare: Manifest, staging: Path
     ) -> tuple[Bundle, Report]:
-        for reduction in reductions(graphs, target.precision):
-            staged = self._write(target, writer, graphs, reduction, bare, staging)
+        """Tries ever more careful ways to reach the precision, until one passes with room to spare."""
+        precision = writer.target.precision
+        for reduction in reductions(graphs, precision):
+            staged = _stage(writer.write(graphs, reduction, staging), bare, staging)
             (artifact,) = staged.manifest.artifacts
-            report = self.validation.run(staged, [artifact])
-            artifact.validation = records.updated(artifact, report.checks, report.eager_device, complete=True)
-            narrow = [check for check in report.checks if check.outcome.narrow]
-            if not report.failures and not narrow:
+            report = self.validator.run(staged, [artifact])
+            artifact.validation = updated_record(artifact, report.checks, report.eager_device, complete=True)
+            if not report.failures and not report.narrow_passes:
                 break
-        culprits = []
-        if reduction.kept:
-            layers = listed(reduction.kept)
-            culprits.append(f"This model does not bear {target.precision}. Its most sensitive layers: {layers}.")
+
         if report.failures:
-            raise _failed(staged, report, [*(suspect for graph in graphs for suspect in graph.suspects), *culprits])
-        if narrow and self.validation.suite.needs_headroom:
+            suspects = [suspect for graph in graphs for suspect in graph.suspects]
+            raise _failure_with_evidence(staged, report, [*suspects, *_sensitive_layers(reduction)])
+        if report.narrow_passes and self.validator.suite.needs_headroom:
             reason = "real inputs are likely to fail the gate that the built-in ones only just pass"
-            raise ValidationError(
-                "\n".join([f"Nothing was published, since {reason}. {narrow[0].explained()}", *culprits])
-            )
+            refusal = f"Nothing was published, since {reason}. {report.narrow_passes[0].explained()}"
+            raise ValidationError("\n".join([refusal, *_sensitive_layers(reduction)]))
         if reduction.centred:
-            self.tell(f"Plain {target.precision} was too coarse, so each product is centred on a pause.")
+            self.tell(
+                f"Plain {precision} was too coarse, so each matrix multiplication is centred on its resting input."
+            )
         if reduction.kept:
-            self.tell(f"Kept {len(reduction.kept)} sensitive products in fp32: {listed(reduction.kept)}")
+            self.tell(f"Kept {len(reduction.kept)} sensitive matrix multiplications in fp32: {listed(reduction.kept)}")
         return staged, report
 
-    def _write(
-        self, target: Target, writer: Writer, graphs: list[Graph], reduction: Reduction, bare: Manifest, folder: Path
-    ) -> Bundle:
-        files = {}
-        for graph in graphs:
-            self.progress(f"Writing {graph.name}")
-            stem = f"{graph.name}.{target.precision}"
-            files[graph.name] = writer.write(reduced(graph, reduction), folder, stem)
-        details = writer.details()
-        if reduction.centred:
-            details["centred"] = True
-        if reduction.kept:
-            details["kept_in_fp32"] = list(reduction.kept)
-        artifact = Artifact(target.format, target.precision, files, writer.versions(), details)
-        hashes = bare.files | {name: sha256(folder / name) for name in artifact.files}
-        (folder / MANIFEST).write_text(replace(bare, files=hashes, artifacts=[artifact]).to_json())
-        return open_bundle(folder)
-
-    def _say_if_slower(self, target: Target, staged: Bundle, bare: Manifest, folder: Path) -> None:
+    def _tell_speed(self, target: Target, staged: Bundle, bare: Manifest, folder: Path) -> None:
+        """A lower precision is not always faster, so it is timed beside fp32."""
         try:
-            low = open_artifact(staged, staged.manifest.artifacts[0], "auto")
+            lower = open_artifact(staged, staged.manifest.artifacts[0], target.device)
         except UnavailableError:
             return
-        exact = replace(target, precision="fp32")
-        writer = exact.writer(self.progress)
+        writer = ArtifactWriter(replace(target, precision="fp32"), self.progress)
         folder.mkdir()
-        graphs = resolve(self.kind.graphs)(self.loaded.module, writer.plan())
-        baseline = self._write(exact, writer, graphs, Reduction("fp32"), bare, folder)
+        baseline = _stage(writer.write(self._graphs(writer), Reduction("fp32"), folder), bare, folder)
+        exact = open_artifact(baseline, baseline.manifest.artifacts[0], lower.device)
         self.progress("Timing it beside fp32")
-        full = open_artifact(baseline, baseline.manifest.artifacts[0], low.device)
-        for batch, ratio in slowdown(self.validation.suite, low, full).items():
-            verdict = f"{ratio:.1f}× slower than" if ratio > 1 else f"{1 / ratio:.1f}× as fast as"
-            self.tell(f"On this machine ({low.device}, batch {batch}), {target.precision} is {verdict} fp32.")
+        for batch, verdict in compare_roughly(self.validator.suite, lower, exact).items():
+            self.tell(f"On this machine ({lower.device}, batch {batch}), {target.precision} is {verdict} fp32.")
 
 
-def _failed(staged: Bundle, report: Report, causes: list[str]) -> ValidationError:
+def _stage(artifact: Artifact, bare: Manifest, folder: Path) -> Bundle:
+    """Makes a bundle of the folder in which the artifact was written."""
+    hashes = bare.files | {name: sha256(folder / name) for name in artifact.files}
+    (folder / MANIFEST).write_text(replace(bare, files=hashes, artifacts=[artifact]).to_json())
+    return open_bundle(folder)
+
+
+def _sensitive_layers(reduction: Reduction) -> list[str]:
+    if not reduction.kept:
+        return []
+    return [f"This model does not bear {reduction.precision}. Its most sensitive layers: {listed(reduction.kept)}."]
+
+
+def _require_no_inherited_failure(old: Manifest, new: Manifest) -> None:
+    if check := inherited_failure(old, new):
+        raise ValidationError(
+            f"The new artifact is no different in this, so nothing was published. {check.explained()}\n"
+            f"If that check was mistaken, --force forgets it."
+        )
+
+
+def _failure_with_evidence(staged: Bundle, report: Report, causes: list[str]) -> ValidationError:
     """Moves the unpublished bundle to where the user can look into it."""
     (staged.folder / MANIFEST).write_text(staged.manifest.to_json())
     evidence = Path(shutil.move(staged.folder, tempfile.mkdtemp(prefix="genexport-failed-")))
@@ -189,7 +194,7 @@ def _failed(staged: Bundle, report: Report, causes: list[str]) -> ValidationErro
 
 def default_folder(model: str, checkpoint: object) -> Path:
     path = Path(checkpoint) if isinstance(checkpoint, str | os.PathLike) else Path("module")
-    # A timm name such as resnet18.a1_in1k is no file, and keeps its tag.
+    # A published model's name, such as resnet18.a1_in1k, is no file, and keeps its tag.
     stem = path.stem if path.is_file() else real_path(path).name
     return Path("artifacts", f"{model.rpartition(':')[2]}-{stem}")
 
@@ -200,36 +205,43 @@ def export_one(
     target: Target,
     out: str | os.PathLike[str] | None,
     force: bool,
-    tell: Tell = silent,
+    tell: Tell | None = None,
     progress: Tell = silent,
 ) -> Report:
-    target.writer()  # refuses a bad target before the checkpoint is read
+    """Without `tell`, a choice that was made for the caller becomes a warning."""
+    target.writer()  # these two refuse a bad target before the checkpoint is read
+    eager_device(target.device)
     folder = Path(out or default_folder(model, source.checkpoint))
-    job = Export(model, source, tell, progress)
+    job = Export(model, source, target.device, tell or silent, progress)
     for choice in job.loaded.choices:
-        if choice.by_default and tell is silent:  # a Python caller has not been told
-            warn(str(choice).replace(choice.option, f"the argument `{choice.option.lstrip('-')}`"))
+        if tell is None and choice.by_default:
+            warn(choice.announcement(in_python=True))
     return job.add(target, folder, force, forget_failures=force)
 
 
 def export(
     model: str,
     checkpoint: str | os.PathLike[str] | nn.Module,
-    format: str = "onnx",
+    format: str = DEFAULT_FORMAT,
     out: str | os.PathLike[str] | None = None,
     *,
     precision: str = "fp32",
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     preset: str | None = None,
     set: Mapping[str, Any] | None = None,
-    head: str | None = None,
     key: str | None = None,
     force: bool = False,
-    library: str | None = None,
     max_batch: int = DEFAULT_MAX_BATCH,
     device: str | None = None,
+    **options: Any,
 ) -> Path:
-    """Export a checkpoint or a live module, validate it, and add it to the bundle `out`, which is returned."""
-    source = Source(checkpoint, config, preset, set or {}, head, key=key)
-    target = Target(format, precision, library, max_batch, device)
+    """Export a checkpoint or a live module, validate it, and add it to the bundle `out`, which is returned.
+
+    `options` are those of the model and of the format. One that belongs to another format is left aside, so that the
+    same call can serve several.
+    """
+    require_known(options, [option.name for option in all_export_options()], "option")
+    source = Source(checkpoint, config, preset, set or {}, options_among(options, options_of_models()), key=key)
+    format_options = options_among(options, format_named(format).options)
+    target = Target(format, precision, format_options, max_batch, str(device or "auto").removesuffix(":0"))
     return Path(export_one(model, source, target, out, force).bundle)

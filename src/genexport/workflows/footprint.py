@@ -21,11 +21,11 @@ class Footprint(NamedTuple):
     peak_megabytes: float | None  # resident on the host, after one call; Linux only
 
 
-def of_artifact(load_arguments: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Footprint:
+def footprint_of_artifact(load_arguments: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Footprint:
     return _measure(_load_artifact, load_arguments, method, arguments)
 
 
-def of_eager(folder: Path, recipe: str | None, device: str, batch: int) -> Footprint:
+def footprint_of_eager(folder: Path, recipe: str | None, device: str, batch: int) -> Footprint:
     return _measure(_load_eager, folder, recipe, device, batch)
 
 
@@ -38,11 +38,11 @@ def _load_artifact(load_arguments: tuple[Any, ...], method: str, arguments: tupl
 def _load_eager(folder: Path, recipe: str | None, device: str, batch: int) -> Call:
     from genexport.runtime.bundle.folder import Bundle
     from genexport.validation.checks.harness import exact_arithmetic
-    from genexport.workflows.validate import Validation, open_eager
+    from genexport.workflows.validator import Validator, open_eager
 
     bundle = Bundle(folder)
-    eager = open_eager(bundle, recipe)[2]
-    suite = Validation(bundle.manifest.model, bundle.manifest.config, eager, device).suite
+    eager = open_eager(bundle, recipe).module
+    suite = Validator(bundle.manifest.model, bundle.manifest.config, eager, device).suite
     return exact_arithmetic()(suite.workload(batch).eager)
 
 
@@ -64,7 +64,8 @@ def _report() -> None:
     # Not getrusage, whose peak is inherited from the parent.
     status = Path("/proc/self/status")
     peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    print(json.dumps([seconds, peak and int(peak[1]) * 1024 / 1e6]))
+    megabytes = int(peak[1]) * 1024 / 1e6 if peak else None
+    print(json.dumps([seconds, megabytes]))
 
 
 if __name__ == "__main__":

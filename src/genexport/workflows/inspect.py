@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from genexport.errors import InputError
+from genexport.options import require_declared
 from genexport.registry import MODELS, resolve
 from genexport.runtime.bundle.manifest import MANIFEST
+from genexport.runtime.bundle.record import ValidationRecord
 from genexport.runtime.bundle.signature import Port
 from genexport.runtime.load import open_bundle
 from genexport.text import listed
@@ -28,41 +29,60 @@ def _ports(ports: tuple[Port, ...]) -> str:
     return ", ".join(map(str, ports))
 
 
-def of_bundle(folder: Path) -> tuple[list[str], bool]:
+def describe_bundle(folder: Path) -> tuple[list[str], bool]:
     """Its description, and whether its files are whole."""
     bundle = open_bundle(folder)
-    manifest, faults = bundle.manifest, bundle.faults()
+    manifest = bundle.manifest
+    faults = bundle.faults()
+
+    def with_size(name: str) -> str:
+        return name if name in faults else f"{name} ({bundle.path(name).stat().st_size / 1e6:.1f} MB)"
+
     lines = [f"{folder}: a {manifest.model} bundle", "Config:", *_listing(manifest.config)]
+    if manifest.front_end:
+        lines += ["Front end:", *_listing(manifest.front_end)]
     for artifact in manifest.artifacts:
-        record = artifact.validation
-        device = f" on {record['device']}" if record.get("device") else ""
-        lines.append(f"{artifact.label}: {record.get('status', 'not validated')}{device}")
-        lines += [f"  failed {name}: {failure['detail']}" for name, failure in artifact.failures.items()]
+        lines += _verdict(manifest.label(artifact), artifact.validation)
         lines.append("  written by " + ", ".join(f"{name} {version}" for name, version in artifact.versions.items()))
         lines += _listing({key: value for key, value in artifact.details.items() if isinstance(value, str)})
         for graph in artifact.graphs.values():
-            size = "" if graph.file in faults else f" ({bundle.path(graph.file).stat().st_size / 1e6:.1f} MB)"
-            lines.append(f"  {graph.file}{size}: {_ports(graph.signature.inputs)} -> {_ports(graph.signature.outputs)}")
-    return lines + [f"{name} {fault}" for name, fault in faults.items()], not faults
+            signature = graph.signature
+            lines.append(f"  {with_size(graph.file)}: {_ports(signature.inputs)} -> {_ports(signature.outputs)}")
+        data_files = {name for graph in artifact.graphs.values() for name in graph.data}
+        lines += [f"  {with_size(name)}: their weights" for name in sorted(data_files)]
+    lines += [f"{name} {fault}" for name, fault in faults.items()]
+    return lines, not faults
 
 
-def of_checkpoint(source: "Source") -> list[str]:
+def _verdict(label: str, record: ValidationRecord) -> list[str]:
+    if not record.failures:
+        devices = f" on {' and '.join(record.validated_on)}" if record.validated_on else ""
+        return [f"{label}: {record.status}{devices}"]
+    lines = [f"{label}: {record.status}"]
+    lines += [f"  passed on {device}" for device in record.validated_on if not record.failures_against(device)]
+    return lines + [f"  failed {failure.check}{failure.place}: {failure.detail}" for failure in record.failures]
+
+
+def describe_checkpoint(source: "Source") -> list[str]:
+    from genexport.reference.checkpoints.architectures import recognised_model
     from genexport.reference.checkpoints.configured_loader import UndecidedError
-    from genexport.reference.checkpoints.loader import LANDMARKS, open_checkpoint
+    from genexport.reference.checkpoints.loader import open_checkpoint
 
     checkpoint = open_checkpoint(source)
     count = sum(tensor.numel() for tensor in checkpoint.tensors.values())
-    lines = [
-        f"{checkpoint.name}: {len(checkpoint.tensors):,} tensors, {count:,} numbers",
-        *map(str, checkpoint.choices),
-    ]
-    for landmark, model in LANDMARKS.items():
-        if model in MODELS and any(landmark in key for key in checkpoint.tensors):
-            try:
-                loaded = resolve(MODELS[model].loader)().load(source)
-            except UndecidedError as error:
-                return [*lines, f"Model: {model}", "From the weights:", *_listing(error.sizes), str(error)]
-            return [*lines, f"Model: {model}", f"Config, from {loaded.origin}:", *_listing(loaded.config)]
-        if any(landmark in key for key in checkpoint.tensors):
-            raise InputError(f"{checkpoint.name} holds {model}.")
-    return [*lines, f"No built-in model matches it; a recipe can export it. Its tensors: {listed(checkpoint.tensors)}"]
+    lines = [f"{checkpoint.name}: {len(checkpoint.tensors):,} tensors, {count:,} numbers"]
+    lines += [choice.announcement() for choice in checkpoint.choices]
+    model = recognised_model(checkpoint)
+    if model is None:
+        return [
+            *lines,
+            f"No built-in model matches it; a recipe can export it. Its tensors: {listed(checkpoint.tensors)}",
+        ]
+
+    require_declared(source.options, MODELS[model].export_options, model)
+    lines.append(f"Model: {model}")
+    try:
+        loaded = resolve(MODELS[model].loader)().load(source)
+    except UndecidedError as error:
+        return [*lines, "From the weights:", *_listing(error.sizes), str(error)]
+    return [*lines, f"Config, from {loaded.origin}:", *_listing(loaded.config)]

@@ -1,25 +1,64 @@
 """Reads genexport.toml."""
 
-import difflib
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, Required
+
+from pydantic import AfterValidator, Field, Strict
+from typing_extensions import TypedDict
 
 from genexport.atomic import real_path
 from genexport.errors import InputError
-from genexport.registry import DEFAULT_MAX_BATCH, FORMATS, one_of
-from genexport.runtime.bundle.manifest import PRECISIONS
+from genexport.options import require_choice, require_known
+from genexport.reference.checkpoints.settings import checked_settings, must_be
+from genexport.registry import (
+    DEFAULT_MAX_BATCH,
+    FORMATS,
+    PRECISIONS,
+    RECIPE,
+    Model,
+    all_export_options,
+    identify,
+    model_named,
+)
+from genexport.runtime.bundle.folder import Bundle
 
 PROJECT_FILE = "genexport.toml"
-REQUIRED = ("name", "model", "checkpoint", "formats")
-KEY_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("name", "model", "checkpoint", "config", "preset", "head", "key", "library"), str),
-    **dict.fromkeys(("formats", "precisions"), list[str]),
-    "max_batch": int,
-    "set": dict,
+
+
+def _plain_folder_name(name: str) -> str:
+    if not name or name.startswith(".") or set(name) & set("/\\:") or not name.isprintable():
+        raise ValueError("a plain folder name")
+    return name
+
+
+# TOML has types of its own, so nothing is converted here.
+QuotedText = Annotated[str, Strict(), must_be("text in quotes")]
+NameList = Annotated[list[str], Strict(), Field(min_length=1), must_be("a list of names")]
+WholeNumber = Annotated[int, Strict(), must_be("a whole number")]
+OPTION_TYPES = {
+    str: QuotedText,
+    int: WholeNumber,
+    float: Annotated[float, Strict(), must_be("a number")],
+    bool: Annotated[bool, Strict(), must_be("true or false")],
 }
-TYPE_NAMES = {str: "text in quotes", list[str]: "a list of names", int: "a whole number", dict: "a table"}
+
+
+class BundleTable(TypedDict, total=False):
+    """The keys of a [[bundle]] that every model and format takes."""
+
+    name: Required[Annotated[QuotedText, AfterValidator(_plain_folder_name)]]
+    model: Required[QuotedText]
+    checkpoint: Required[QuotedText]
+    formats: Required[NameList]
+    precisions: NameList
+    config: QuotedText
+    preset: QuotedText
+    key: QuotedText
+    device: QuotedText
+    max_batch: WholeNumber
+    set: Annotated[dict[str, Any], Strict(), must_be("a table")]
 
 
 @dataclass(frozen=True)
@@ -27,6 +66,7 @@ class Entry:
     """One [[bundle]]. Its paths are relative to `root`, the folder of the file."""
 
     project: Path
+    options: dict[str, Any]  # those that the rows of models and formats declare
     name: str
     model: str
     checkpoint: str
@@ -34,9 +74,8 @@ class Entry:
     precisions: list[str] = field(default_factory=lambda: ["fp32"])
     config: str | None = None
     preset: str | None = None
-    head: str | None = None
     key: str | None = None
-    library: str | None = None
+    device: str = "auto"
     max_batch: int = DEFAULT_MAX_BATCH
     set: dict[str, Any] = field(default_factory=dict)
 
@@ -48,8 +87,30 @@ class Entry:
     def folder(self) -> Path:
         return self.root / "artifacts" / self.name
 
+    @property
+    def model_row(self) -> Model:
+        return model_named(identify(self.model)[0])
+
+    @property
+    def names_a_published_model(self) -> bool:
+        """Whether `checkpoint` is such a name, and not a path."""
+        return self.model_row.has_published_names and not (self.root / self.checkpoint).exists()
+
 
 def read_project(path: Path) -> list[Entry]:
+    entries: dict[str, Entry] = {}
+    for number, table in enumerate(_bundle_tables(path), start=1):
+        try:
+            entry = _entry(path, table)
+            if entry.name.casefold() in entries:  # many file systems ignore case
+                raise InputError(f"The name {entry.name!r} is used twice.")
+        except InputError as error:
+            raise InputError(f"{path}, bundle {number}: {error}") from error
+        entries[entry.name.casefold()] = entry
+    return list(entries.values())
+
+
+def _bundle_tables(path: Path) -> list[dict[str, Any]]:
     if not path.is_file():
         raise InputError(f"{path} does not exist. It lists the bundles to build, each as a [[bundle]] table.")
     try:
@@ -58,50 +119,29 @@ def read_project(path: Path) -> list[Entry]:
         raise InputError(f"{path} is not UTF-8 text.\nSave it again as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
-    tables = content.get("bundle")
-    if content.keys() != {"bundle"} or not _is(tables, list[dict]):  # type: ignore[type-arg]
-        raise InputError(
-            f"{path} must hold [[bundle]] tables and nothing else; it has: {', '.join(content) or 'nothing'}."
-        )
-    entries: dict[str, Entry] = {}
-    for number, table in enumerate(content["bundle"], start=1):
-        try:
-            entry = _entry(path, table)
-            if entries.setdefault(entry.name.casefold(), entry) is not entry:
-                raise InputError(f"The name {entry.name!r} is used twice.")
-        except InputError as error:
-            raise InputError(f"{path}, bundle {number}: {error}") from error
-    return list(entries.values())
-
-
-def _is(value: Any, kind: Any) -> bool:
-    if get_origin(kind) is list:
-        return isinstance(value, list) and bool(value) and all(type(item) is get_args(kind)[0] for item in value)
-    return type(value) is kind
+    match content:
+        case {"bundle": [_, *_] as tables, **rest} if not rest and all(isinstance(table, dict) for table in tables):
+            return list(tables)
+    raise InputError(f"{path} must hold [[bundle]] tables and nothing else; it has: {', '.join(content) or 'nothing'}.")
 
 
 def _entry(project: Path, table: dict[str, Any]) -> Entry:
-    for key, value in table.items():
-        if key not in KEY_TYPES:
-            close = difflib.get_close_matches(key.lower(), KEY_TYPES, n=1)
-            raise InputError(f"There is no key {key!r}." + (f" Did you mean {close[0]}?" if close else ""))
-        if not _is(value, KEY_TYPES[key]):
-            raise InputError(f"{key} is {value!r}, but must be {TYPE_NAMES[KEY_TYPES[key]]}.")
-    if missing := [key for key in REQUIRED if key not in table]:
-        raise InputError(f"It needs {' and '.join(missing)}.")
-    entry = Entry(project, **table)
-    if not entry.name or entry.name.startswith(".") or set(entry.name) & set("/\\:") or not entry.name.isprintable():
-        raise InputError(f"The name {entry.name!r} must be a plain folder name.")
-    for values, choices, what in ((entry.formats, FORMATS, "format"), (entry.precisions, PRECISIONS, "precision")):
-        for value in values:
-            one_of(value, choices, what)
+    option_types = {option.name: OPTION_TYPES[option.type] for option in all_export_options()}
+    require_known(table, [*BundleTable.__annotations__, *option_types], "key")
+    option_table = TypedDict("option_table", option_types, total=False)  # type: ignore[misc]
+    entry = Entry(project, checked_settings(option_table, table), **checked_settings(BundleTable, table))
+    for format in entry.formats:
+        require_choice(format, FORMATS, "format")
+    for precision in entry.precisions:
+        require_choice(precision, PRECISIONS, "precision")
     return entry
 
 
 def recipe_for(bundle: Path) -> str | None:
     """The recipe that the current folder's genexport.toml gives for this bundle. The bundle itself has no say."""
-    from genexport.runtime.bundle.folder import Bundle
-
-    if Bundle(bundle).manifest.model != "recipe" or not Path(PROJECT_FILE).is_file():
+    if Bundle(bundle).manifest.model != RECIPE or not Path(PROJECT_FILE).is_file():
         return None
-    return next((e.model for e in read_project(Path(PROJECT_FILE)) if real_path(e.folder) == real_path(bundle)), None)
+    for entry in read_project(Path(PROJECT_FILE)):
+        if real_path(entry.folder) == real_path(bundle):
+            return entry.model
+    return None

@@ -1,5 +1,7 @@
 """Moves a validated artifact into a bundle. Whenever the process dies, the manifest describes a whole bundle."""
 
+import copy
+import hashlib
 import os
 import secrets
 import shutil
@@ -8,14 +10,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 from genexport.atomic import PARTIAL, clear_abandoned, replacing, write_text
 from genexport.errors import InputError
 from genexport.runtime.bundle.folder import Bundle
-from genexport.runtime.bundle.manifest import MANIFEST, Artifact, Manifest
+from genexport.runtime.bundle.manifest import MANIFEST, Artifact, ArtifactKey, Manifest
+from genexport.runtime.bundle.record import ValidationRecord
 
 INCOMING = f"{PARTIAL}incoming-"
 DESKTOP_LITTER = (".DS_Store", "Thumbs.db")
@@ -27,7 +28,8 @@ def locked(folder: Path) -> Iterator[None]:
     if sys.platform == "win32":
         from filelock import FileLock
 
-        with FileLock(Path(tempfile.gettempdir(), f"genexport-{sha256(bytes(folder.resolve())).hexdigest()}.lock")):
+        name = hashlib.sha256(bytes(folder.resolve())).hexdigest()
+        with FileLock(Path(tempfile.gettempdir(), f"genexport-{name}.lock")):
             yield
     else:
         import fcntl
@@ -55,10 +57,12 @@ def check_destination(folder: Path, new: Manifest, force: bool) -> Manifest | No
         raise InputError(f"{folder} is a file, but a bundle is a folder.\nChoose another with -o.")
     old = Bundle(folder).manifest if (folder / MANIFEST).exists() else None
     ours = {MANIFEST, *old.files, *old.retired} if old else set()
-    names = (path.name for path in folder.iterdir())
-    foreign = sorted(name for name in names if name not in (*ours, *DESKTOP_LITTER) and not name.startswith(PARTIAL))
+    names = sorted(path.name for path in folder.iterdir())
+    foreign = [name for name in names if name not in (*ours, *DESKTOP_LITTER) and not name.startswith(PARTIAL)]
     differs = difference(old, new) if old else None
-    if blocking := [name for name in foreign if old is None or differs or name in new.files]:
+    # The user's own files may stay beside a bundle that only gains an artifact, unless it needs their names.
+    blocking = foreign if old is None or differs else [name for name in foreign if name in new.files]
+    if blocking:
         raise InputError(
             f"{folder} holds files that are not part of a bundle ({', '.join(blocking[:3])}), so it is never replaced."
             f"\nChoose another folder with -o."
@@ -69,26 +73,61 @@ def check_destination(folder: Path, new: Manifest, force: bool) -> Manifest | No
 
 
 def publish(staged: Bundle, folder: Path, force: bool) -> None:
-    new = staged.manifest
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        old = check_destination(folder, new, force)
+        old = check_destination(folder, staged.manifest, force)
         _settle(folder)
-        labels = {artifact.label for artifact in new.artifacts}
-        kept = [a for a in old.artifacts if a.label not in labels] if old and not difference(old, new) else []
-        files = {name: old.files[name] for artifact in kept for name in artifact.files if old} | new.files
-        artifacts = sorted(kept + new.artifacts, key=lambda artifact: artifact.label)
-        retired = [name for name in old.files if name not in files] if old else []
-        incoming = INCOMING + secrets.token_hex(4)
+        kept = _what_stays(old, staged.manifest)
+        new, staged_names = _with_free_names(staged.manifest, kept)
+        check_destination(folder, new, force)
+        files = dict(sorted((kept.files | new.files).items()))
+        merged = replace(
+            new,
+            files=files,
+            artifacts=sorted(kept.artifacts + new.artifacts, key=lambda artifact: artifact.key),
+            front_end=new.front_end or kept.front_end,
+            pending=INCOMING + secrets.token_hex(4),
+            retired=[name for name in old.files if name not in files] if old else [],
+        )
         try:
             for name in new.files:
-                with replacing(folder / incoming / name) as file, staged.path(name).open("rb") as source:
-                    shutil.copyfileobj(source, file)
-            merged = replace(new, files=dict(sorted(files.items())), artifacts=artifacts)
-            # The new bundle exists from this line on.
-            write_text(folder / MANIFEST, replace(merged, pending=incoming, retired=retired).to_json())
+                source = staged.path(staged_names.get(name, name))
+                with replacing(folder / str(merged.pending) / name) as file, source.open("rb") as content:
+                    shutil.copyfileobj(content, file)
+            write_text(folder / MANIFEST, merged.to_json())  # the new bundle exists from this line on
         finally:
             _settle(folder)
+
+
+def _what_stays(old: Manifest | None, new: Manifest) -> Manifest:
+    """The part of the old bundle that the new artifacts do not replace."""
+    if old is None or difference(old, new):
+        return new.holding_only([])
+    new_keys = {artifact.key for artifact in new.artifacts}
+    return old.holding_only([artifact for artifact in old.artifacts if artifact.key not in new_keys])
+
+
+def _with_free_names(new: Manifest, kept: Manifest) -> tuple[Manifest, dict[str, str]]:
+    """The first variant of a format and precision has the plain file names, and a later one adds its own name.
+
+    Also returns the earlier name of each file that was renamed.
+    """
+    earlier_names = {}
+
+    def free_name(name: str, variant: str) -> str:
+        if name not in kept.files:
+            return name
+        graph, _, rest = name.partition(".")
+        earlier_names[f"{graph}.{variant}.{rest}"] = name
+        return f"{graph}.{variant}.{rest}"
+
+    artifacts = copy.deepcopy(new.artifacts)
+    for artifact in artifacts:
+        for name, graph in artifact.graphs.items():
+            source = graph.source and free_name(graph.source, artifact.variant)
+            artifact.graphs[name] = replace(graph, file=free_name(graph.file, artifact.variant), source=source)
+    files = new.files | {name: new.files[earlier] for name, earlier in earlier_names.items()}
+    return replace(new, files=files).holding_only(artifacts), earlier_names
 
 
 def _settle(folder: Path) -> None:
@@ -96,8 +135,8 @@ def _settle(folder: Path) -> None:
     manifest = Bundle(folder).manifest if (folder / MANIFEST).exists() else None
     if manifest and (manifest.pending or manifest.retired):
         for name in manifest.files:
-            if manifest.pending and (newer := folder / manifest.pending / name).exists():
-                newer.replace(folder / name)
+            if manifest.pending and (folder / manifest.pending / name).exists():
+                (folder / manifest.pending / name).replace(folder / name)
         for name in manifest.retired:
             (folder / name).unlink(missing_ok=True)
         write_text(folder / MANIFEST, replace(manifest, pending=None, retired=[]).to_json())
@@ -106,13 +145,13 @@ def _settle(folder: Path) -> None:
     clear_abandoned(folder)
 
 
-def update_record(seen: Bundle, label: str, change: Callable[[Artifact], dict[str, Any]]) -> None:
+def update_record(seen: Bundle, key: ArtifactKey, change: Callable[[Artifact], ValidationRecord]) -> None:
     """Change an artifact's validation record, unless the artifact has been replaced since the bundle was opened."""
     with locked(seen.folder):
         manifest = Bundle(seen.folder).manifest
         for artifact in manifest.artifacts:
             same_files = all(manifest.files[name] == seen.manifest.files.get(name) for name in artifact.files)
-            if artifact.label == label and same_files and not difference(seen.manifest, manifest):
+            if artifact.key == key and same_files and not difference(seen.manifest, manifest):
                 artifact.validation = change(artifact)
                 write_text(seen.folder / MANIFEST, manifest.to_json())
 
@@ -125,14 +164,13 @@ def withdraw(folder: Path, unwanted: Callable[[Artifact], bool]) -> list[str]:
         gone = [artifact for artifact in old.artifacts if unwanted(artifact)]
         kept = [artifact for artifact in old.artifacts if artifact not in gone]
         if gone:
-            needed = {old.weights, *(name for artifact in kept for name in artifact.files)}
-            files = {name: digest for name, digest in old.files.items() if name in needed}
-            retired = [name for name in old.files if name not in needed]
-            write_text(folder / MANIFEST, replace(old, files=files, artifacts=kept, retired=retired).to_json())
+            remaining = old.holding_only(kept)
+            remaining.retired = [name for name in old.files if name not in remaining.files]
+            write_text(folder / MANIFEST, remaining.to_json())
             _settle(folder)
         if gone and not kept:
             (folder / old.weights).unlink(missing_ok=True)
             (folder / MANIFEST).unlink()
             with suppress(OSError):  # it also holds files of the user's
                 folder.rmdir()
-    return [artifact.label for artifact in gone]
+    return [old.label(artifact) for artifact in gone]

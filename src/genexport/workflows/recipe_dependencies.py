@@ -10,8 +10,16 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from genexport.registry import FORMATS, MODELS, RECIPE
+from genexport.workflows.build_key import CORE_LIBRARIES
+
 # A build tracks these by their versions.
-TRACKED_PACKAGES = ("genexport", "numpy", "torch", "timm", "onnx", "onnxscript", "onnxruntime", "safetensors")
+TRACKED_PACKAGES = {
+    "genexport",
+    *CORE_LIBRARIES,
+    *MODELS[RECIPE].libraries,
+    *(library for format in FORMATS.values() for library in format.libraries),
+}
 SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc")
 
 _watches: list[set[str]] = []
@@ -46,7 +54,8 @@ def _is_users_file(path: Path) -> bool:
 def watching(files: set[Path]) -> Iterator[None]:
     """Adds to `files` the modules that the block imports, and the other files of the user's that it reads."""
     _start_listening()
-    known, opened = set(sys.modules), set[str]()
+    known = set(sys.modules)
+    opened: set[str] = set()
     _watches.append(opened)
     try:
         yield
@@ -56,7 +65,8 @@ def watching(files: set[Path]) -> Iterator[None]:
     files |= _installed_modules | set(_new_modules(known).values())
     # Code that is run by its path never appears in sys.modules, so what was opened counts too.
     tracked = set(_module_files(name for name in list(sys.modules) if _is_tracked(name)).values())
-    files |= {path for name in opened if _is_users_file(path := _source_of(Path(name)))} - tracked
+    sources = {_source_of(Path(name)) for name in opened}
+    files |= set(filter(_is_users_file, sources)) - tracked
 
 
 def _source_of(path: Path) -> Path:
@@ -75,7 +85,8 @@ def _module_files(names: Iterable[str]) -> dict[str, Path]:
     files = {}
     for name in names:
         # Not getattr, which some modules answer by importing more.
-        file = vars(module).get("__file__") if isinstance(module := sys.modules[name], ModuleType) else None
+        module = sys.modules[name]
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if isinstance(file, str) and Path(file).is_file():
             files[name] = Path(file).absolute()
     return files

@@ -1,71 +1,103 @@
-"""What a manifest remembers of an artifact's validation. A failed check stays in it until that check passes."""
+"""Enters the results of checks in an artifact's record. A failed check stays there until it passes on that device."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Sequence
+from functools import partial
 
+from genexport.errors import first_line, warn
+from genexport.registry import DEVICES
+from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.manifest import Artifact, Manifest
+from genexport.runtime.bundle.record import ANY_DEVICE, UNNAMED_CHECK, Failure, Status, ValidationRecord
+from genexport.validation.checks.check import CONFIG, EXECUTION, OWN_INPUTS, Check, Subject
 from genexport.validation.checks.outcome import Outcome
-from genexport.validation.reports.report import BUNDLE, Check, Status
+from genexport.workflows.publish import update_record
 
-NOT_YET_RUN = "built, not run"
 # The checks that need the user's data, so that neither an export nor a plain validation runs them.
-DATA_OPTIONS = {"config": "--inputs and --targets", "own inputs": "--inputs"}
-
-Record = dict[str, Any]
+DATA_OPTIONS = {CONFIG: "--inputs and --targets", OWN_INPUTS: "--inputs"}
 
 
-def _checks_about(label: str, checks: Sequence[Check]) -> dict[str, Check]:
-    """By the name that the record uses."""
-    own = {check.name: check for check in checks if check.artifact in (label, BUNDLE)}
-    return own | {f"source {check.name}": check for check in checks if check.artifact == f"{label} source"}
+def _checks_about(artifact: Artifact, checks: Sequence[Check]) -> list[Check]:
+    return [check for check in checks if check.subject.key in (None, artifact.key)]
 
 
-def updated(artifact: Artifact, checks: Sequence[Check], eager_device: str, complete: bool) -> Record:
+def _recorded_name(check: Check) -> str:
+    return f"source {check.name}" if check.subject.is_source else check.name
+
+
+def _recorded_device(check: Check) -> str:
+    """A fault in the source is in the artifact too, wherever that runs."""
+    return ANY_DEVICE if check.subject.is_source or not check.device else check.device
+
+
+def updated_record(artifact: Artifact, checks: Sequence[Check], eager_device: str, complete: bool) -> ValidationRecord:
     """The artifact's record after these checks. They are `complete` unless the user picked some out."""
-    record, failures, own = dict(artifact.validation), artifact.failures, _checks_about(artifact.label, checks)
-    device = next((check.device for check in checks if check.artifact == artifact.label and check.device), None)
-    if device:  # no check of this name ever passes: it only stands for an artifact that would not open
-        failures.pop("execution", None)
-    if complete:  # a manifest may say "failed" without saying which check did
-        failures.pop(Artifact.UNNAMED_CHECK, None)
-    for name, check in own.items():
+    record = copy.deepcopy(artifact.validation)
+    checks = _checks_about(artifact, checks)
+    devices = {ANY_DEVICE, *map(_recorded_device, checks)}
+    if devices != {ANY_DEVICE}:  # so it was opened
+        record.on(ANY_DEVICE).forget(EXECUTION)
+    if complete:
+        record.on(ANY_DEVICE).forget(UNNAMED_CHECK)
+        for device in devices:
+            record.on(device).eager_device = record.on(device).eager_device or eager_device
+
+    for check in checks:
+        name, device = _recorded_name(check), _recorded_device(check)
+        on_device = record.on(device)
         if check.status is Status.FAILED:
-            failures[name] = {"detail": check.detail, "device": check.device, "blames_data": check.outcome.blames_data}
-        # A pass on the CPU says nothing of a failure on a GPU.
-        elif check.passed and name in failures and failures[name]["device"] in ("", check.device):
-            del failures[name]
-
-    if "device" not in record or (complete and device and not record["device"]):
-        record |= {"device": device, "eager_device": eager_device}
-    statuses = record.get("checks", {}) | {name: check.status for name, check in own.items()}
-    if device:
-        statuses.pop("execution", None)
-    record["checks"] = statuses | dict.fromkeys(failures, Status.FAILED)
-    record["status"] = Status.FAILED if failures else Status.PASSED if record["device"] else NOT_YET_RUN
-    record.pop("failures", None)
-    return record | {"failures": failures} if failures else record
+            on_device.failures[name] = Failure(name, device, check.detail, check.outcome.blames_data)
+        elif check.status is Status.PASSED:
+            on_device.failures.pop(name, None)
+        on_device.checks[name] = Status.FAILED if name in on_device.failures else check.status
+    return record
 
 
-def _earlier_failure(label: str, name: str, failure: Mapping[str, Any]) -> Check:
-    place = f" on {failure['device']}" if failure["device"] else ""
-    options = f" with {DATA_OPTIONS[name]}" if name in DATA_OPTIONS else place
-    detail = f"it failed earlier{place} ({failure['detail']}); only a validation{options} that passes it clears that"
-    return Check.of(label, name, Outcome(False, detail))
+def _verdicts(record: ValidationRecord) -> object:
+    return record.validated_on, [record.failures_against(device) for device in DEVICES]
 
 
-def standing_failures(artifact: Artifact, checks: Sequence[Check]) -> list[Check]:
+def record_checks(
+    bundle: Bundle, artifact: Artifact, checks: Sequence[Check], eager_device: str, complete: bool
+) -> None:
+    """In `artifact`; and in the manifest if a verdict has changed, so that a sound bundle keeps its checksum."""
+    update = partial(updated_record, checks=checks, eager_device=eager_device, complete=complete)
+    before = _verdicts(artifact.validation)
+    artifact.validation = update(artifact)
+    if _verdicts(artifact.validation) == before:
+        return
+    try:
+        update_record(bundle, artifact.key, update)
+    except OSError as error:
+        warn(
+            f"The manifest in {bundle.folder} cannot be written ({error.strerror or first_line(error)}), "
+            f"so it does not record that {bundle.manifest.label(artifact)} has {artifact.validation.status}."
+        )
+
+
+def _earlier_failure(subject: Subject, failure: Failure) -> Check:
+    place = failure.place
+    needed = f" with {DATA_OPTIONS[failure.check]}" if failure.check in DATA_OPTIONS else place
+    detail = f"it failed earlier{place} ({failure.detail}); only a validation{needed} that passes it clears that"
+    return Check.of(subject, failure.check, Outcome(False, detail))
+
+
+def standing_failures(manifest: Manifest, artifact: Artifact, checks: Sequence[Check]) -> list[Check]:
     """The recorded failures that these checks did not find again, as failed checks of their own."""
-    found = {name for name, check in _checks_about(artifact.label, checks).items() if check.status is Status.FAILED}
-    return [_earlier_failure(artifact.label, *item) for item in artifact.failures.items() if item[0] not in found]
+    found = {_recorded_name(check) for check in _checks_about(artifact, checks) if check.status is Status.FAILED}
+    subject = Subject.of(manifest, artifact)
+    return [
+        _earlier_failure(subject, failure) for failure in artifact.validation.failures if failure.check not in found
+    ]
 
 
-def inherited_failures(old: Manifest, new: Manifest) -> list[Check]:
+def inherited_failure(old: Manifest, new: Manifest) -> Check | None:
     """What the user's data showed of a bundle, and must also hold for a new artifact of the same weights and config."""
     (artifact,) = new.artifacts
-    inherited = {}
     for earlier in old.artifacts:
         same_files = [old.files[name] for name in earlier.files] == [new.files[name] for name in artifact.files]
-        for name, failure in earlier.failures.items():
-            if not failure["blames_data"] and (name == "config" or (name in DATA_OPTIONS and same_files)):
-                inherited[name] = _earlier_failure(artifact.label, name, failure)
-    return list(inherited.values())
+        for failure in earlier.validation.failures:
+            still_holds = failure.check == CONFIG or (failure.check == OWN_INPUTS and same_files)
+            if still_holds and not failure.blames_data:
+                return _earlier_failure(Subject.of(new, artifact), failure)
+    return None

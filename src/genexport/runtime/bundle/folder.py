@@ -1,21 +1,19 @@
 """A bundle on disk: its manifest, and its files checked against their hashes."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from genexport.errors import InputError, first_line
+from genexport.runtime.bundle.held_file import HeldFile, sha256
 from genexport.runtime.bundle.manifest import FORMAT_VERSION, MANIFEST, Artifact, Manifest
+from genexport.runtime.bundle.migration import from_format_1
 from genexport.runtime.bundle.value_checks import whole_number
 
 MAX_MANIFEST_BYTES = 2**24
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+MISSING = "is missing"
+CHANGED = "has changed since it was exported (its SHA-256 differs)"
 
 
 @contextmanager
@@ -30,62 +28,82 @@ def reading_manifest(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is not a genexport manifest as written: {cause}.\nExport the model again.") from error
 
 
+def _read_manifest(path: Path) -> Manifest:
+    whole_number(path.stat().st_size, "its size in bytes", 1, MAX_MANIFEST_BYTES)
+    data = json.loads(path.read_bytes())
+    version = whole_number(data["format_version"], "format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}.\nUpgrade genexport."
+        )
+    manifest = Manifest.from_json(from_format_1(data) if version == 1 else data)
+
+    used = [manifest.weights, *(name for artifact in manifest.artifacts for name in artifact.files)]
+    named = [*used, *manifest.files, *manifest.retired]
+    if manifest.pending:
+        named.append(manifest.pending)
+    for name in named:
+        if PurePosixPath(name).name != name or name in ("", "..") or set(name) & set("\\:\0"):
+            raise InputError(f"{path} names {name!r}, a path that leaves the bundle's folder.")
+    for name in used:
+        if name not in manifest.files:
+            raise InputError(f"{path} has no hash for {name}.\nExport the model again.")
+    return manifest
+
+
 class Bundle:
     """A folder that holds a manifest. Opening it reads no other file."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, path = folder, folder / MANIFEST
+        self.folder = folder
+        path = folder / MANIFEST
         if not path.is_file():
             cause = f"it has no {MANIFEST}" if folder.is_dir() else "it is not a folder"
             raise InputError(f"{folder} is not a bundle: {cause}.\nMake one with: genexport onnx MODEL CHECKPOINT")
         with reading_manifest(path):
-            whole_number(path.stat().st_size, "its size in bytes", 1, MAX_MANIFEST_BYTES)
-            data = json.loads(path.read_bytes())
-            if whole_number(data["format_version"], "format_version") > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {data['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}.\nUpgrade genexport."
-                )
-            self.manifest = manifest = Manifest.from_json(data)
-            used = [manifest.weights, *(name for artifact in manifest.artifacts for name in artifact.files)]
-            for name in [*used, *manifest.files, *manifest.retired, *filter(None, [manifest.pending])]:
-                if PurePosixPath(name).name != name or name in ("", "..") or set(name) & set("\\:\0"):
-                    raise InputError(f"{path} names {name!r}, a path that leaves the bundle's folder.")
-            if unhashed := [name for name in used if name not in manifest.files]:
-                raise InputError(f"{path} has no hash for {unhashed[0]}.\nExport the model again.")
+            self.manifest = _read_manifest(path)
 
     def path(self, name: str) -> Path:
-        if self.manifest.pending and (newer := self.folder / self.manifest.pending / name).exists():
-            return newer
+        if self.manifest.pending:
+            newer = self.folder / self.manifest.pending / name
+            if newer.exists():
+                return newer
         return self.folder / name
 
     def faults(self, names: Iterable[str] | None = None) -> dict[str, str]:
-        """What is wrong with each file that is not as it was written."""
+        """What is wrong with each file that is not as it was written. By default all files are checked."""
         faults = {}
         for name in self.manifest.files if names is None else names:
             if not self.path(name).is_file():
-                faults[name] = "is missing"
+                faults[name] = MISSING
             elif sha256(self.path(name)) != self.manifest.files[name]:
-                faults[name] = "has changed since it was exported (its SHA-256 differs)"
+                faults[name] = CHANGED
         return faults
 
     def require_whole(self) -> None:
         for name, fault in self.faults().items():
-            raise InputError(f"{self.folder / name} {fault}.\nCopy the bundle again, or export it again.")
+            raise self._damaged(name, fault)
 
-    def read(self, name: str) -> bytes:
-        content = self.path(name).read_bytes()
-        if hashlib.sha256(content).hexdigest() != self.manifest.files[name]:
-            raise InputError(f"{self.folder / name} changed while the bundle was being opened.\nTry again.")
-        return content
+    def hold(self, name: str) -> HeldFile:
+        """Open one file, and check it against its hash."""
+        if not self.path(name).is_file():
+            raise self._damaged(name, MISSING)
+        file = HeldFile(self.path(name))
+        if file.digest != self.manifest.files[name]:
+            raise self._damaged(name, CHANGED)
+        return file
 
     def select(self, format: str | None, precision: str | None) -> list[Artifact]:
         artifacts = self.manifest.artifacts
         chosen = [a for a in artifacts if format in (None, a.format) and precision in (None, a.precision)]
         if not chosen:
-            wanted, present = " ".join(filter(None, [format, precision])), ", ".join(a.label for a in artifacts)
+            wanted = " ".join(filter(None, [format, precision]))
+            present = ", ".join(map(self.manifest.label, artifacts))
             raise InputError(f"{self.folder} holds no {wanted} artifact; it holds: {present or 'none'}.")
         return chosen
+
+    def _damaged(self, name: str, fault: str) -> InputError:
+        return InputError(f"{self.folder / name} {fault}.\nCopy the bundle again, or export it again.")
 
 
 def find_bundles(folder: Path) -> list[Path]:

@@ -1,67 +1,105 @@
-"""The manifest, which describes a bundle."""
+"""The manifest, which describes a bundle. docs/bundle.md gives its JSON form."""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
+from genexport.registry import FORMATS, resolve
+from genexport.runtime.bundle.record import ValidationRecord
 from genexport.runtime.bundle.signature import Signature
-from genexport.runtime.bundle.value_checks import of_type
+from genexport.runtime.bundle.value_checks import of_type, optional_text, require, text_table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-PRECISIONS = ("fp32", "fp16", "int8")  # most exact first
+WEIGHTS = "weights.safetensors"
 
 
 @dataclass(frozen=True)
 class GraphFile:
+    format: str
     file: str
     signature: Signature
-    source: str | None = None  # the ONNX file that an engine was built from
+    source: str | None = None  # the file that it was compiled from
+    data: tuple[str, ...] = ()  # files of weights that `file` reads. Other graphs may read them too
+    source_data: tuple[str, ...] = ()  # the same for `source`
+
+    @property
+    def files(self) -> list[str]:
+        source = [] if self.source is None else [self.source]
+        return [self.file, *self.data, *source, *self.source_data]
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "GraphFile":
-        source = None if data["source"] is None else of_type(data["source"], "a graph's source", str)
-        return cls(of_type(data["file"], "a graph's file", str), Signature.from_json(data["signature"]), source)
+        def names(key: str) -> tuple[str, ...]:
+            return tuple(of_type(name, f"a file in {key}", str) for name in of_type(data[key], key, list))
+
+        return cls(
+            format=of_type(data["format"], "a graph's format", str),
+            file=of_type(data["file"], "a graph's file", str),
+            signature=Signature.from_json(data["signature"]),
+            source=optional_text(data["source"], "a graph's source"),
+            data=names("data"),
+            source_data=names("source_data"),
+        )
+
+
+class ArtifactKey(NamedTuple):
+    """A bundle holds at most one artifact for each of these."""
+
+    format: str
+    precision: str
+    variant: str = ""
+
+
+def variant_named_by(format: str, details: Mapping[str, Any]) -> str:
+    """The name of the machines that an artifact suits. It is empty if the artifact suits all."""
+    variant_of = FORMATS[format].variant
+    name: str = resolve(variant_of)(details) if variant_of else ""
+    return re.sub(r"[^a-z0-9_-]", "", name.lower())  # it becomes part of file names
 
 
 @dataclass
 class Artifact:
-    """The graphs of a model in one format and precision."""
-
-    UNNAMED_CHECK: ClassVar[str] = "unnamed"
+    """The graphs of a model in one format and precision, for one kind of machine."""
 
     format: str
     precision: str
+    variant: str
     graphs: dict[str, GraphFile]
     versions: dict[str, str]  # of the libraries that wrote it
     details: dict[str, Any] = field(default_factory=dict)  # particular to the format
-    validation: dict[str, Any] = field(default_factory=dict)
+    validation: ValidationRecord = field(default_factory=ValidationRecord)
 
     @property
-    def label(self) -> str:
-        return f"{self.format} {self.precision}"
+    def key(self) -> ArtifactKey:
+        return ArtifactKey(self.format, self.precision, self.variant)
 
     @property
     def files(self) -> list[str]:
-        return [name for graph in self.graphs.values() for name in (graph.file, graph.source) if name is not None]
+        names = [name for graph in self.graphs.values() for name in graph.files]
+        return list(dict.fromkeys(names))
 
     @property
     def signatures(self) -> dict[str, Signature]:
         return {name: graph.signature for name, graph in self.graphs.items()}
 
-    @property
-    def failures(self) -> dict[str, dict[str, Any]]:
-        """The checks that have failed and have not passed since, by name."""
-        recorded = dict(self.validation.get("failures", {}))
-        if self.validation.get("status") == "failed" and not recorded:
-            return {self.UNNAMED_CHECK: {"detail": "the manifest gives no reason", "device": "", "blames_data": False}}
-        return recorded
+    def to_json(self) -> dict[str, Any]:
+        graphs = {name: asdict(graph) for name, graph in self.graphs.items()}
+        return vars(self) | {"graphs": graphs, "validation": self.validation.to_json()}
 
-    def check_record(self) -> None:
-        of_type(self.validation.get("checks", {}), "checks", dict)
-        for failure in self.failures.values():
-            for key, kind in (("detail", str), ("device", str), ("blames_data", bool)):
-                of_type(failure[key], key, kind)
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Artifact":
+        return cls(
+            format=of_type(data["format"], "an artifact's format", str),
+            precision=of_type(data["precision"], "precision", str),
+            variant=of_type(data["variant"], "variant", str),
+            graphs={name: GraphFile.from_json(graph) for name, graph in data["graphs"].items()},
+            versions=text_table(data["versions"], "versions"),
+            details=of_type(data["details"], "details", dict),
+            validation=ValidationRecord.from_json(data["validation"]),
+        )
 
 
 @dataclass
@@ -71,23 +109,45 @@ class Manifest:
     weights: str
     files: dict[str, str]  # name -> SHA-256
     artifacts: list[Artifact]
+    # How raw data becomes the model's inputs. No graph depends on it, so it can be added or changed later.
+    front_end: dict[str, Any] | None = None
     # Set only while an export is replacing files: `pending` is a subfolder that holds their new versions,
     # and `retired` lists the files that it is about to remove.
     pending: str | None = None
     retired: list[str] = field(default_factory=list)
 
+    def label(self, artifact: Artifact) -> str:
+        """How messages name an artifact. The variant is left out unless it tells the artifact from another."""
+        label = f"{artifact.format} {artifact.precision}"
+        siblings = [a for a in self.artifacts if (a.format, a.precision) == (artifact.format, artifact.precision)]
+        return f"{label} ({artifact.variant})" if len(siblings) > 1 else label
+
+    def holding_only(self, artifacts: list[Artifact]) -> "Manifest":
+        """With these of its artifacts, and the hashes of only the files that they and validation need."""
+        needed = {self.weights, *(name for artifact in artifacts for name in artifact.files)}
+        files = {name: digest for name, digest in self.files.items() if name in needed}
+        return replace(self, files=files, artifacts=artifacts, pending=None, retired=[])
+
     def to_json(self) -> str:
-        data = {key: value for key, value in asdict(self).items() if value or key not in ("pending", "retired")}
-        return json.dumps({"format_version": FORMAT_VERSION, **data}, indent=1) + "\n"
+        data = {"format_version": FORMAT_VERSION, **vars(self)}
+        data["artifacts"] = [artifact.to_json() for artifact in self.artifacts]
+        for key in ("pending", "retired"):
+            if not data[key]:
+                del data[key]
+        return json.dumps(data, indent=1) + "\n"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
-        artifacts = []
-        for entry in data["artifacts"]:
-            graphs = {name: GraphFile.from_json(graph) for name, graph in entry["graphs"].items()}
-            records = (dict(entry[key]) for key in ("versions", "details", "validation"))
-            artifacts.append(Artifact(str(entry["format"]), str(entry["precision"]), graphs, *records))
-            artifacts[-1].check_record()
-        model, config, files = str(data["model"]), dict(data["config"]), dict(data["files"])
-        retired = of_type(data.get("retired", []), "retired", list)
-        return cls(model, config, data["weights"], files, artifacts, data.get("pending"), retired)
+        artifacts = [Artifact.from_json(entry) for entry in of_type(data["artifacts"], "artifacts", list)]
+        keys = [" ".join(artifact.key).strip() for artifact in artifacts]
+        require(len(set(keys)) == len(keys), "the list of artifacts", keys, "free of repeats")
+        return cls(
+            model=of_type(data["model"], "model", str),
+            config=of_type(data["config"], "config", dict),
+            weights=of_type(data["weights"], "weights", str),
+            files=text_table(data["files"], "files"),
+            artifacts=artifacts,
+            front_end=None if data["front_end"] is None else of_type(data["front_end"], "front_end", dict),
+            pending=optional_text(data.get("pending"), "pending"),
+            retired=of_type(data.get("retired", []), "retired", list),
+        )

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from genexport.runtime.bundle.value_checks import of_type, one_of, require, whole_number
+from genexport.runtime.bundle.value_checks import of_type, one_of, require, text_table, whole_number
 
 DTYPES = ("float32", "int64", "int32", "bool")
 MAX_PORT_VALUES = 2**28  # in one input or output, leaving out its dynamic axes
 BATCH = "batch"
-SAMPLES = "samples"
+SAMPLES = "samples"  # the axis that a graph with a loop steps along
 
 
 class Range(NamedTuple):
-    """The sizes that a dynamic axis takes. Only TensorRT enforces `most`."""
+    """The sizes that a dynamic axis takes. Only a format that is compiled for them enforces `most`."""
 
     least: int
     typical: int
@@ -59,6 +59,12 @@ class Signature:
     host_loop: bool = False
     # Set if the module takes another path for more rows than this, which the graph does not hold.
     max_rows: int | None = None
+    # The state means nothing to the caller and is only fed back, so a session may leave it on the device.
+    opaque_state: bool = False
+
+    @property
+    def opaque_outputs(self) -> set[str]:
+        return set(self.state.values()) if self.opaque_state else set()
 
     def input(self, name: str) -> Port:
         return next(port for port in self.inputs if port.name == name)
@@ -74,14 +80,17 @@ class Signature:
 
     def rows(self, arrays: Mapping[str, Any], first: int, last: int) -> dict[str, Any]:
         """These inputs, cut along the batch axis."""
-        return {
-            port.name: arrays[port.name][tuple(slice(first, last) if a == BATCH else slice(None) for a in port.shape)]
-            for port in self.inputs
-        }
+        pieces = {}
+        for port in self.inputs:
+            index = tuple(slice(first, last) if axis == BATCH else slice(None) for axis in port.shape)
+            pieces[port.name] = arrays[port.name][index]
+        return pieces
 
     def file_range(self, axis: str) -> Range:
         """The sizes that one run of the file itself takes."""
-        return Range(self.stride, self.stride, self.stride) if self.host_loop and axis == SAMPLES else self.ranges[axis]
+        if self.host_loop and axis == SAMPLES:
+            return Range(self.stride, self.stride, self.stride)
+        return self.ranges[axis]
 
     @property
     def fixed_sizes(self) -> dict[str, int]:
@@ -91,17 +100,28 @@ class Signature:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Signature":
-        inputs, outputs = (tuple(map(Port.from_json, data[side])) for side in ("inputs", "outputs"))
-        ranges = {
-            axis: Range(*(whole_number(size, f"a size of {axis}", 0, 2**63) for size in sizes))
-            for axis, sizes in data["ranges"].items()
-        }
+        inputs = tuple(map(Port.from_json, data["inputs"]))
+        outputs = tuple(map(Port.from_json, data["outputs"]))
         require(inputs and outputs, "a signature", data, "one with inputs and outputs")
+        ranges = {}
+        for axis, sizes in data["ranges"].items():
+            ranges[axis] = Range(*(whole_number(size, f"a size of {axis}", 0, 2**63) for size in sizes))
         for axis in {axis for port in inputs for axis in port.shape if isinstance(axis, str)}:
             one_of(axis, "an input's axis", ranges)
-        max_rows = None if data.get("max_rows") is None else whole_number(data["max_rows"], "max_rows")
-        stride, host_loop = whole_number(data["stride"], "stride"), of_type(data["host_loop"], "host_loop", bool)
-        return cls(inputs, outputs, ranges, dict(data["state"]), stride, host_loop, max_rows)
+        state = text_table(data["state"], "state")
+        for name, source in state.items():
+            one_of(name, "a state input", [port.name for port in inputs])
+            one_of(source, f"the source of {name}", [port.name for port in outputs])
+        return cls(
+            inputs,
+            outputs,
+            ranges,
+            state,
+            stride=whole_number(data["stride"], "stride"),
+            host_loop=of_type(data["host_loop"], "host_loop", bool),
+            max_rows=None if data["max_rows"] is None else whole_number(data["max_rows"], "max_rows"),
+            opaque_state=of_type(data["opaque_state"], "opaque_state", bool),
+        )
 
 
 def require_signatures(found: Mapping[str, Signature], expected: Mapping[str, Signature]) -> None:
@@ -116,6 +136,10 @@ def require_signatures(found: Mapping[str, Signature], expected: Mapping[str, Si
 
 
 def _shown(part: Any) -> str:
+    if isinstance(part, Range):
+        return str(list(part))
     if isinstance(part, dict):
-        return ", ".join(f"{key} {list(value) if isinstance(value, Range) else value}" for key, value in part.items())
-    return ", ".join(map(str, part)) if isinstance(part, tuple) else str(part)
+        return ", ".join(f"{key} {_shown(value)}" for key, value in part.items())
+    if isinstance(part, tuple):
+        return ", ".join(map(str, part))
+    return str(part)

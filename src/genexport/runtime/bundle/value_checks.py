@@ -1,4 +1,7 @@
-"""Checks of single values in a manifest, which anyone may have edited. Each raises ValueError and names the value."""
+"""Checks of single values in a manifest, which anyone may have edited. Each raises ValueError and names the value.
+
+They do not use pydantic, since a server opens bundles with only NumPy and an engine installed.
+"""
 
 import reprlib
 from collections.abc import Collection
@@ -29,3 +32,11 @@ def of_type(value: Any, name: str, kind: type) -> Any:
     words = {str: "text", bool: "true or false", list: "a list", dict: "a table"}
     require(type(value) is kind, name, value, words[kind])
     return value
+
+
+def optional_text(value: Any, name: str) -> str | None:
+    return None if value is None else str(of_type(value, name, str))
+
+
+def text_table(value: Any, name: str) -> dict[str, str]:
+    return {key: of_type(text, f"{key} in {name}", str) for key, text in of_type(value, name, dict).items()}

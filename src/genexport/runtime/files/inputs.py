@@ -1,7 +1,7 @@
 """Finds input files, reads arrays from them, and names their outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,31 +13,19 @@ from genexport.text import listed
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 
-# Called once with the total, to give a function that is called with each amount done.
-Progress = Callable[[int], Callable[[int], object]]
+Advance = Callable[[int], object]  # is called with each amount of work that is done
+# Is called once, with the total amount.
+Progress = Callable[[int], Advance]
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    """None means not given."""
+class RunRequest:
+    """What `genexport run` asks of every model. The model's own options come beside it, as keywords."""
 
-    seed: int | None = None
-    speaker: int | None = None
-    sample_rate: int | None = None
-    layout: str | None = None
-    any_range: bool | None = None
-    parallel: bool | None = None
-    temperature: float | None = None
-    cfg: float | None = None
-    filter_threshold: float | None = None
-    top: int | None = None
-    steps: int | None = None
-    force: bool = False
-
-    def allow_only(self, *names: str) -> None:
-        for option in fields(self):
-            if option.name not in (*names, "force") and getattr(self, option.name) is not None:
-                raise InputError(f"--{option.name.replace('_', '-')} does not apply to this bundle's model.")
+    inputs: Sequence[Path]
+    output: Path | None
+    force: bool
+    progress: Progress
 
 
 def read_arrays(path: Path, what: str, names: Sequence[str] = (), mapped: bool = False) -> dict[str, np.ndarray]:
@@ -58,7 +46,8 @@ def read_arrays(path: Path, what: str, names: Sequence[str] = (), mapped: bool =
                 found = {"": content}
             else:
                 with content:
-                    found = {name: content[name] for name in [n for n in content if n in names] or content}
+                    wanted = [name for name in content if name in names] or list(content)
+                    found = {name: content[name] for name in wanted}
         except Exception as error:  # NumPy, zipfile and zlib each have their own
             cause = "it holds Python objects or is not NumPy's" if "pickle" in str(error) else first_line(error)
             raise InputError(f"{path} cannot be read as an array: {cause}.\nSave it with numpy.save.") from error
@@ -71,12 +60,13 @@ def read_array(path: Path, names: Sequence[str], mapped: bool = False) -> np.nda
     candidates = [name for name in found if name in names] or list(found)
     if len(candidates) != 1:
         raise InputError(f"{path} holds {len(found)} arrays ({', '.join(found)}); name the one to use {names[0]!r}.")
-    if (array := found[candidates[0]]).dtype.kind not in "fiu":
+    array = found[candidates[0]]
+    if array.dtype.kind not in "fiu":
         raise InputError(f"{path} holds {array.dtype} values, not real numbers.")
     return array
 
 
-def expand(
+def input_files(
     paths: Sequence[Path],
     suffixes: Sequence[str] = ARRAY_SUFFIXES,
     is_input: Callable[[Path], bool] = lambda path: True,
@@ -98,31 +88,34 @@ def expand(
 
 
 def destinations(
-    paths: Sequence[Path],
-    output: Path | None,
+    request: RunRequest,
     kinds: Mapping[str, Kind],
-    force: bool,
     is_input: Callable[[Path], bool] = lambda path: True,
 ) -> dict[Path, Path]:
-    """Input file -> output file. One input goes to `output`; several go into it as a folder.
+    """Input file -> output file. One input goes to the output that was named; several go into it as a folder.
 
     `kinds` has each suffix that the model can write. Outputs in a folder get the first.
     """
+    paths, output = request.inputs, request.output
     usual_suffix = next(iter(kinds))
     if output is None:
         raise InputError(f"Say where to write, with -o FILE{usual_suffix} or -o FOLDER.")
-    files = expand(paths, is_input=is_input)
+    files = input_files(paths, is_input=is_input)
     names_a_file = output.suffix.lower() in kinds and not output.is_dir()
     if names_a_file and len(files) > 1:
         raise InputError(f"{len(files)} inputs cannot all be written to {output}.\nGive a folder after -o.")
     if not names_a_file and not output.is_dir() and (output.exists() or (output.suffix and paths == files[:1])):
         raise InputError(f"{output} must be a folder or end in {' or '.join(kinds)}.")
-    taken, plan = dict[str, Path](), {}
+    plan: dict[Path, Path] = {}
+    input_by_name: dict[str, Path] = {}
     for file in files:
-        plan[file] = target = output if names_a_file else output / (file.stem + usual_suffix)
-        # Many file systems ignore case.
-        if (other := taken.setdefault(target.name.casefold(), file)) is not file:
+        target = output if names_a_file else output / (file.stem + usual_suffix)
+        name = target.name.casefold()  # many file systems ignore case
+        if name in input_by_name:
+            other = input_by_name[name]
             raise InputError(f"{other} and {file} would both be written to {target}.\nRename one, or run them apart.")
+        input_by_name[name] = file
+        plan[file] = target
     outputs = [Output(target, kinds[target.suffix.lower()], derived=not names_a_file) for target in plan.values()]
-    prepare_outputs(outputs, files, force)
+    prepare_outputs(outputs, files, request.force)
     return plan

@@ -6,11 +6,8 @@ after they have been copied or restored from a cache, and no list of them has to
 
 import os
 import re
-import struct
-import wave
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,11 +17,6 @@ from genexport.atomic import replacing
 
 SNIFFED_BYTES = 8192
 SOFTWARE = b"genexport"
-WAV_MARK = b"LIST\x16\0\0\0INFOISFT\x0a\0\0\0" + SOFTWARE + b"\0"  # the standard "software" tag, as a last chunk
-# A .npy header has no field to spare, but any amount of padding is valid. NumPy itself would pad ours to 128 bytes.
-NPY_HEADER_BYTES = 448
-NPY_START = b"\x93NUMPY\x01\x00"
-NPY_MARK = NPY_START + struct.pack("<H", NPY_HEADER_BYTES - len(NPY_START) - 2)
 
 
 @dataclass(frozen=True)
@@ -46,11 +38,8 @@ class Kind:
             return re.match(self.our_start, start, re.DOTALL) is not None and file.read() == self.our_end
 
 
-WAV = Kind("a WAV file", rb"RIFF....WAVE", our_end=WAV_MARK)
 PNG = Kind("a PNG image", rb"\x89PNG")
-PIXEL_ARRAY = Kind("an array of pixel levels", rb"\x93NUMPY[^\n]*'\|u1'", our_start=re.escape(NPY_MARK))
 NAMED_ARRAYS = Kind("an .npz file", rb"PK\x03\x04.{26}[^/\0]+\.npy", our_end=SOFTWARE)
-CLASS_LIST = Kind("a list of classes", rb"[^\n]+\n +\d+\.\d%  ")
 JSON_REPORT = Kind("a validation report in JSON", rb'\{\s*"passed": (true|false),\s*"bundles":')
 JSON_BENCHMARK = Kind("a benchmark in JSON", rb'\{\s*"bundles": \[\s*\{\s*"bundle":')
 JUNIT_REPORT = Kind(
@@ -65,30 +54,6 @@ CHECKSUMS = Kind(
 )
 HTML_REPORT = Kind("a validation report in HTML", rb"<!doctype html>.*<title>genexport validation</title>")
 MARKDOWN_REPORT = Kind("a validation report in Markdown", rb"### [^\n]* (passed|did not pass)\s+\d+ passed, ")
-
-
-@contextmanager
-def wav_writer(path: Path, rate: int) -> Iterator[Callable[[np.ndarray], None]]:
-    """16-bit mono, written as it comes."""
-
-    def write(audio: np.ndarray) -> None:
-        wav.writeframesraw((audio * 32768).round().clip(-32768, 32767).astype(np.int16).tobytes())
-
-    with replacing(path) as file:
-        with wave.open(file, "wb") as wav:
-            wav.setparams((1, 2, rate, 0, "NONE", ""))
-            yield write
-        file.write(WAV_MARK)
-        size = file.tell()
-        file.seek(len(b"RIFF"))
-        file.write(struct.pack("<I", size - 8))  # the size of everything after this field
-
-
-def write_pixel_array(path: Path, levels: np.ndarray) -> None:
-    header = NPY_MARK + repr(np.lib.format.header_data_from_array_1_0(levels)).encode()
-    with replacing(path) as file:
-        file.write(header.ljust(NPY_HEADER_BYTES - 1) + b"\n")
-        file.write(levels.tobytes())
 
 
 def write_named_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

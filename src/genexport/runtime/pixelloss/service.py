@@ -5,17 +5,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from genexport.runtime.arrays import HOST
 from genexport.runtime.bundle.signature import BATCH, Port, Signature
 from genexport.runtime.noise import generator, open_unit
 from genexport.runtime.pixelloss.driver import branches, finite_setting
-from genexport.runtime.service import HOST, Named, ServedPorts, Service, setting_of, setting_port
+from genexport.runtime.service import Named, ServedPorts, Service, setting_of, setting_port
 
 
 class PixelLossService(Service):
     DEFAULTS: ClassVar = {"temperature": 1.0, "cfg": 1.0, "filter_threshold": 0.0}
 
     @staticmethod
-    def interface(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts:
+    def ports(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts:
         settings = [setting_port(name, "float32") for name in PixelLossService.DEFAULTS]
         outputs = [Port("pixels", (BATCH, "pixels", 3)), Port("ids", (BATCH, "pixels", 3), "int64")]
         return ServedPorts(

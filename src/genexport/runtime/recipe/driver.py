@@ -1,6 +1,7 @@
-"""A loaded recipe or timm model. It needs none of the recipe's code."""
+"""A loaded recipe. It needs none of the recipe's code."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,20 @@ class RecipeDriver(Driver):
     @staticmethod
     def check_manifest(config: Mapping[str, Any], found: Mapping[str, Signature]) -> None:
         forward = found["forward"]
-        stateless = Signature(forward.inputs, forward.outputs, forward.ranges, max_rows=forward.max_rows)
-        require_signatures(found, {"forward": stateless})
-        inputs, outputs = ([port.name for port in side] for side in (forward.inputs, forward.outputs))
+        one_step = replace(forward, stride=1, host_loop=False, opaque_state=False)
+        require_signatures(found, {"forward": one_step})
         for name, kind in of_type(config["noise"], "noise", dict).items():
-            one_of(name, "a noise input", inputs)
+            one_of(name, "a noise input", [port.name for port in forward.inputs])
             one_of(kind, f"the noise of {name}", NOISE_KINDS)
-        for name, source in of_type(config["state"], "state", dict).items():
-            one_of(name, "a state input", inputs)
-            one_of(source, f"the source of {name}", outputs)
 
     @property
     def signature(self) -> Signature:
         return self.signatures["forward"]
+
+    @property
+    def noise_kinds(self) -> dict[str, str]:
+        """By the name of each input that is drawn afresh at every step."""
+        return dict(self.config.get("noise", {}))
 
     def is_large(self, graph: str) -> bool:
         return True  # nothing is known of its work per row, so the engine gets every core
@@ -69,7 +71,8 @@ class RecipeDriver(Driver):
 
         `inputs` stay the same at each step, but for state, which they start. `batch` counts if none of them says it.
         """
-        arrays = self.arrays(next(iter((inputs or noise or {"": None}).values())))
+        given = [*(inputs or {}).values(), *(noise or {}).values()]
+        arrays = self.arrays(given[0] if given else None)
         history = [outputs for _, outputs in self.steps(steps, inputs or {}, seed, noise, batch, arrays)]
         return {name: arrays.returned(arrays.xp.stack([step[name] for step in history])) for name in history[0]}
 
@@ -83,49 +86,60 @@ class RecipeDriver(Driver):
         arrays: Arrays,
     ) -> Iterator[tuple[Named, Named]]:
         """What went into each step, and what came out."""
-        kinds, state, random = self.config.get("noise", {}), self.config.get("state", {}), generator(seed, noise)
-        if steps < 1 or (
-            noise is not None and (noise.keys() != kinds.keys() or {len(x) for x in noise.values()} - {steps})
-        ):
+        random = generator(seed, noise)
+        kinds = self.noise_kinds
+        noise_fits = noise is None or (noise.keys() == kinds.keys() and all(len(x) == steps for x in noise.values()))
+        if steps < 1 or not noise_fits:
             raise InputError(f"Generation takes 1 step or more, and noise for each of them in: {', '.join(kinds)}.")
-        fed, sizes = self.checked({**inputs, **{name: x[0] for name, x in (noise or {}).items()}}, arrays)
-        sizes = {BATCH: batch} | sizes
-        for port in self.signature.inputs:
-            unknown = [axis for axis in port.shape if isinstance(axis, str) and axis not in sizes]
-            if port.name not in fed and (unknown or port.name not in (*kinds, *state)):
-                raise InputError(f"The input {port.name} is missing.")
-            fed.setdefault(port.name, arrays.move(np.zeros(port.sized(sizes), port.dtype)))
+        first_noise = {name: x[0] for name, x in (noise or {}).items()}
+        fed = self._first_inputs({**inputs, **first_noise}, batch, arrays)
         for step in range(steps):
             for name, kind in kinds.items():
                 shape = tuple(fed[name].shape)
                 if noise is not None:
                     fed[name] = arrays.floats(noise[name][step], name)
+                elif kind == "uniform":
+                    fed[name] = arrays.move(open_unit(random.random(shape)))
                 else:
-                    drawn = (
-                        open_unit(random.random(shape)) if kind == "uniform" else random.standard_normal(shape, "f4")
-                    )
-                    fed[name] = arrays.move(drawn)
+                    fed[name] = arrays.move(random.standard_normal(shape, np.float32))
             outputs = self._step(fed)
             yield fed, outputs
-            fed = fed | {name: outputs[source] for name, source in state.items()}
+            fed = fed | {name: outputs[source] for name, source in self.signature.state.items()}
+
+    def _first_inputs(self, given: Mapping[str, Array], batch: int, arrays: Arrays) -> Named:
+        """With zeros for the noise and the state that were not given."""
+        fed, sizes = self.checked(given, arrays)
+        sizes.setdefault(BATCH, batch)
+        for port in self.signature.inputs:
+            if port.name in fed:
+                continue
+            may_be_left_out = port.name in self.noise_kinds or port.name in self.signature.state
+            shape_is_known = all(axis in sizes for axis in port.shape if isinstance(axis, str))
+            if not may_be_left_out or not shape_is_known:
+                raise InputError(f"The input {port.name} is missing.")
+            fed[port.name] = arrays.move(np.zeros(port.sized(sizes), port.dtype))
+        return fed
 
     def checked(self, inputs: Mapping[str, Array], arrays: Arrays) -> tuple[Named, dict[str, int]]:
         """The inputs in their ports' types, and the sizes that they give the axes."""
-        ports, checked, sizes = {port.name: port for port in self.signature.inputs}, {}, dict[str, int]()
+        ports = {port.name: port for port in self.signature.inputs}
+        checked: Named = {}
+        sizes: dict[str, int] = {}
         for name, x in inputs.items():
             if name not in ports:
                 raise InputError(f"There is no input {name!r}; this model takes: {', '.join(ports)}.")
             port = ports[name]
-            checked[name] = x = arrays.typed(x, name, port.dtype)
-            fits = x.ndim == len(port.shape) and all(
-                size == (sizes.setdefault(axis, size) if isinstance(axis, str) else axis) and size
-                for axis, size in zip(port.shape, x.shape, strict=True)
-            )
-            if not fits:
-                raise InputError(f"{name} has shape {tuple(x.shape)}; expected ({', '.join(map(str, port.shape))}).")
+            checked[name] = arrays.typed(x, name, port.dtype)
+            shape = tuple(checked[name].shape)
+            for axis, size in zip(port.shape, shape, strict=False):
+                if isinstance(axis, str):
+                    sizes.setdefault(axis, size)
+            if len(shape) != len(port.shape) or shape != port.sized(sizes) or 0 in shape:
+                raise InputError(f"{name} has shape {shape}; expected ({', '.join(map(str, port.shape))}).")
         for axis, size in sizes.items():
             least, _, most = self.signature.ranges[axis]
-            most = (self.signature.max_rows or max(size, most)) if axis == BATCH else most
+            if axis == BATCH:  # rows are independent, so there may be any number unless the module branches on it
+                most = self.signature.max_rows or max(size, most)
             if not least <= size <= most:
                 raise InputError(f"The recipe takes {axis} from {least} to {most}, not {size}.")
         return checked, sizes

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from genexport.runtime.arrays import HOST
 from genexport.runtime.bundle.signature import Signature
-from genexport.runtime.service import HOST, Named, ServedPorts, Service
+from genexport.runtime.service import Named, ServedPorts, Service
 
 
 class RecipeService(Service):
     """One run of the graph. A sampler's noise and state are inputs like any other."""
 
     @staticmethod
-    def interface(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts:
+    def ports(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts:
         return ServedPorts(list(signatures["forward"].inputs), [], list(signatures["forward"].outputs))
 
     def checked(self, request: Named) -> Any:
@@ -21,7 +22,7 @@ class RecipeService(Service):
 
     def compute(self, jobs: Sequence[Any]) -> list[Named]:
         shapes = {tuple(job[name].shape[1:] for name in sorted(job)) for job in jobs}
-        if len(shapes) > 1 or not self.interface({}, self.model.signatures).batches:
+        if len(shapes) > 1 or not self.ports({}, self.model.signatures).batches:
             return [self.model.run(job) for job in jobs]
         outputs = self.model.run({name: np.concatenate([job[name] for job in jobs]) for name in jobs[0]})
         ends = np.cumsum([len(next(iter(job.values()))) for job in jobs])[:-1]

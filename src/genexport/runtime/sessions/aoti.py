@@ -12,6 +12,7 @@ from genexport.runtime.sessions.torch import Function, TorchSession
 
 # The extensions that a compiler may use under -march=native.
 INSTRUCTION_SETS = r"\b(?:s?sse\w*|avx\w*|amx\w*|fma|f16c|bmi\d|asimd\w*|sve\w*|i8mm|bf16)\b"
+WIDEST_VECTORS_FIRST = ("amx_tile", "avx512f", "avx512", "avx2", "sve2", "sve")
 
 
 def this_machine(device: str) -> dict[str, Any]:
@@ -23,9 +24,19 @@ def this_machine(device: str) -> dict[str, Any]:
         "device": device,
         "torch": str(torch.__version__),
         "platform": f"{platform.system()} {platform.machine()}",
-        "processor_features": sorted({*features, *([] if features else [torch.backends.cpu.get_cpu_capability()])}),
+        "processor_features": sorted(set(features)) or [torch.backends.cpu.get_cpu_capability()],
         "gpu": "sm_{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else None,
     }
+
+
+def variant_of(details: Mapping[str, Any]) -> str:
+    """Such as cpu-linux-x86_64-avx2, or cuda-linux-x86_64-sm_90."""
+    system = details["platform"].replace(" ", "-")
+    if details["device"] == "cuda":
+        return f"cuda-{system}-{details['gpu']}"
+    features = {feature.lower() for feature in details["processor_features"]}
+    widest = next((name for name in WIDEST_VECTORS_FIRST if name in features), "baseline")
+    return f"cpu-{system}-{widest}"
 
 
 class AotiSession(TorchSession):
@@ -42,14 +53,15 @@ class AotiSession(TorchSession):
             return f"it was compiled for a processor with {', '.join(lacking)}, which this one lacks{rebuild}"
         return None
 
-    def open(self, content: bytes, device: str) -> Function:
+    def open(self, file: str | io.BytesIO, device: str) -> Function:
         from torch._inductor import aoti_load_package
 
         # Its own thread handling waits on CUDA events, which cannot be captured; so the lock is ours.
-        model, lock = aoti_load_package(io.BytesIO(content), run_single_threaded=True), threading.Lock()
+        model = aoti_load_package(file, run_single_threaded=True)
+        lock = threading.Lock()
 
         def function(*inputs: Any) -> Any:
             with lock:
-                return model.loader.boxed_run([x.contiguous() for x in inputs])
+                return model(*(x.contiguous() for x in inputs))
 
         return function

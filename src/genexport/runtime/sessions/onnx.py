@@ -1,8 +1,10 @@
 """ONNX Runtime, on the CPU or on CUDA."""
 
+import math
 import re
 import sys
 from collections.abc import Mapping
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,34 +13,64 @@ import numpy as np
 from genexport.errors import UnavailableError, first_line
 from genexport.runtime.arrays import Array, is_tensor
 from genexport.runtime.bundle.signature import Signature
-from genexport.runtime.sessions.session import Named, Session, has_gpu, run_in_steps
+from genexport.runtime.sessions.session import Named, Session, SessionInput, has_gpu, run_in_steps
 
 CUDA = "CUDAExecutionProvider"
-SMALL_STATE = 2**17  # values in a row
+DATA_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
+SMALL_STATE = 2**17  # values for each row of the batch
+MAX_QUOTED = 200  # characters of an error
+
+
+def _loops_over_small_state(signature: Signature) -> bool:
+    if signature.stride == 1:
+        return False
+    one_row = dict.fromkeys(signature.ranges, 1)
+    return sum(math.prod(signature.input(name).sized(one_row)) for name in signature.state) <= SMALL_STATE
+
+
+@cache
+def _cpu_computes_in_fp16() -> bool:
+    """Asks ONNX Runtime for a multiplication, between casts as in our graphs, that only overflows in fp16."""
+    import onnx.parser
+    import onnxruntime
+
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 20]>
+        probe (float[1, 1] x) => (float[1, 1] y) {
+            low = Cast<to = 10>(x)
+            square = MatMul(low, low)
+            y = Cast<to = 1>(square)
+        }"""
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return bool(np.isinf(session.run(None, {"x": np.full((1, 1), 300, np.float32)})[0]).all())
 
 
 class OnnxSession(Session):
     sets_threads = True
 
-    def __init__(self, content: bytes, signature: Signature, device: str, threads: int, details: Mapping[str, Any]):
+    def __init__(self, graph: SessionInput, device: str, threads: int) -> None:
         import onnxruntime
 
-        self.signature, self.device = signature, device
+        self.signature = graph.signature
+        self.device = device
         self.owns_threads = threads != 1
-        self.names = [port.name for port in signature.outputs]
-        options, self.run_options = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
+        self.names = [port.name for port in graph.signature.outputs]
+        self.run_options = onnxruntime.RunOptions()
+        options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # errors reach the caller as exceptions
         options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores alone
         # Cores that share a loop queue for the arena's lock. Only large tensors gain more from it than that costs.
-        state_size = sum(int(signature.input(name).shape[1]) for name in signature.state) if signature.stride > 1 else 0
-        options.enable_cpu_mem_arena = not 0 < state_size <= SMALL_STATE
+        options.enable_cpu_mem_arena = not _loops_over_small_state(graph.signature)
+        if graph.data_folder:
+            options.add_session_config_entry(DATA_FOLDER_KEY, str(graph.data_folder))
         providers: list[Any] = ["CPUExecutionProvider"]
         if device == "cuda":
             onnxruntime.preload_dlls()
             providers.insert(0, (CUDA, {"use_tf32": "0"}))
         try:
-            self.session = onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
+            self.session = onnxruntime.InferenceSession(graph.file, options, providers, enable_fallback=False)
         except Exception as error:  # its own types derive from nothing narrower
             if device != "cuda" or not re.search("CUDA|CUDNN|CUBLAS", str(error), re.IGNORECASE):
                 raise
@@ -70,15 +102,22 @@ class OnnxSession(Session):
                 return "this ONNX Runtime has no CUDA support (replace it with onnxruntime-gpu)"
         return None
 
+    @classmethod
+    def computes_in_fp16(cls, device: str) -> bool:
+        return device == "cuda" or _cpu_computes_in_fp16()
+
+    def gist_of(self, error: Exception) -> str:
+        line = str(error).strip().partition("\n")[0]
+        return line if len(line) <= MAX_QUOTED else f"…{line[-MAX_QUOTED:]}"  # it starts with a C++ signature
+
     def compute(self, inputs: Named) -> dict[str, Array]:
         call = self.run_bound if self.device == "cuda" else self._run_on_host
         if self.signature.host_loop:
-            return dict(run_in_steps(call, self.signature, inputs, self.signature.stride))
+            return run_in_steps(call, self.signature, inputs, self.signature.stride)
         return call(inputs)
 
     def _run_on_host(self, inputs: Named) -> dict[str, Array]:
-        # The public `run` repeats in Python what this checks again, which is a twentieth of sampling one pixel.
-        return dict(zip(self.names, self.session._sess.run(self.names, inputs, self.run_options), strict=True))
+        return dict(zip(self.names, self.session.run(self.names, inputs, self.run_options), strict=True))
 
     def run_bound(self, inputs: Named) -> dict[str, Array]:
         """With I/O binding: tensors are read where they are, and state never leaves the device."""
@@ -93,7 +132,7 @@ class OnnxSession(Session):
                 binding.bind_cpu_input(name, x)
             else:
                 binding.bind_ortvalue_input(name, x.value)
-        resident = set(self.names if tensors else self.signature.state.values())
+        resident = set(self.names) if tensors else self.signature.opaque_outputs
         for name in self.names:
             binding.bind_output(name, self.device if name in resident else "cpu")
         if tensors and self.device == "cuda":
@@ -110,4 +149,5 @@ class Resident:
     """State that ONNX Runtime keeps on the device."""
 
     def __init__(self, value: Any) -> None:
-        self.value, self.shape = value, tuple(value.shape())
+        self.value = value
+        self.shape = tuple(value.shape())

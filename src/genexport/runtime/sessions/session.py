@@ -1,18 +1,20 @@
 """What every format's session does: it maps named arrays to named arrays."""
 
 import ctypes
+import io
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar
 
-from genexport.errors import GenexportError, InputError
+from genexport.errors import GenexportError, InputError, first_line
 from genexport.runtime.arrays import Array, namespace
 from genexport.runtime.bundle.signature import SAMPLES, Signature
 
 Named = Mapping[str, Array]
-MOST_QUOTED = 200  # characters of an engine's error
 REPLAY_SAMPLES = 64  # covered by one CUDA graph
 
 
@@ -27,11 +29,23 @@ def has_gpu() -> bool:
     return bool(driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value)
 
 
+@dataclass(frozen=True)
+class SessionInput:
+    """What a session is opened from."""
+
+    file: Path | bytes
+    signature: Signature
+    details: Mapping[str, Any]  # the artifact's
+    data_folder: Path | None = None  # holds the files of weights that it refers to, if there are any
+
+    def path_or_stream(self) -> str | io.BytesIO:
+        return io.BytesIO(self.file) if isinstance(self.file, bytes) else str(self.file)
+
+
 class Session(ABC):
     """One open graph. `run` may be called from several threads.
 
-    NumPy inputs give NumPy outputs and CUDA tensors give CUDA tensors. On a GPU, a state output stays there,
-    and is only good for feeding back.
+    NumPy inputs give NumPy outputs and CUDA tensors give CUDA tensors. On a GPU, an opaque state stays there.
     """
 
     # Whether `threads` is honoured, so that a share of the batch can run on each core.
@@ -40,13 +54,22 @@ class Session(ABC):
     owns_threads = False
 
     @abstractmethod
-    def __init__(self, content: bytes, signature: Signature, device: str, threads: int, details: Mapping[str, Any]):
+    def __init__(self, graph: SessionInput, device: str, threads: int) -> None:
         """Raises UnavailableError if the device cannot run this file."""
 
     @classmethod
     @abstractmethod
     def obstacle(cls, device: str, details: Mapping[str, Any]) -> str | None:
         """Why this format cannot run on the device here, and what to do about it."""
+
+    @classmethod
+    def computes_in_fp16(cls, device: str) -> bool:
+        """Whether an fp16 graph really runs in fp16 there. Some engines widen it."""
+        return True
+
+    def gist_of(self, error: Exception) -> str:
+        """The part of the engine's error that is worth quoting."""
+        return first_line(error)
 
     @abstractmethod
     def compute(self, inputs: Named) -> dict[str, Array]:
@@ -58,24 +81,24 @@ class Session(ABC):
         except GenexportError:
             raise
         except Exception as error:  # such as an index outside a table; each engine has types of its own
-            cause = str(error).strip().splitlines() or [type(error).__name__]
-            # TorchScript puts a listing of its code first.
-            gist = cause[-1] if "TorchScript" in cause[0] else cause[0]
-            # ONNX Runtime puts its source file and a C++ signature first.
-            gist = gist if len(gist) <= MOST_QUOTED else f"…{gist[-MOST_QUOTED:]}"
-            raise InputError(f"The model refused these inputs: {gist}") from error
+            raise InputError(f"The model refused these inputs: {self.gist_of(error)}") from error
 
 
-def run_in_steps(run: Callable[[Named], dict[str, Array]], signature: Signature, inputs: Named, steps: int) -> Any:
+def run_in_steps(
+    run: Callable[[Named], dict[str, Array]], signature: Signature, inputs: Named, steps: int
+) -> dict[str, Array]:
     """Cut the samples into calls of `steps`, then of the stride, and carry the state from each to the next."""
-    total, at = signature.sizes(inputs)[SAMPLES], 0
-    scanned = [port.name for port in signature.inputs if port.shape[0] == SAMPLES]
-    carried, calls = dict(inputs), []
-    while at < total:
-        count = steps if at + steps <= total else signature.stride
-        outputs = run(carried | {name: inputs[name][at : at + count] for name in scanned})
-        carried |= {name: outputs.pop(source) for name, source in signature.state.items()}
+    total = signature.sizes(inputs)[SAMPLES]
+    stepped = [port.name for port in signature.inputs if port.shape[0] == SAMPLES]
+    state = {name: inputs[name] for name in signature.state}
+    calls = []
+    done = 0
+    while done < total:
+        count = steps if done + steps <= total else signature.stride
+        pieces = {name: inputs[name][done : done + count] for name in stepped}
+        outputs = run({**inputs, **state, **pieces})
+        state = {name: outputs.pop(source) for name, source in signature.state.items()}
         calls.append(outputs)
-        at += count
+        done += count
     joined = {name: namespace(first).concatenate([call[name] for call in calls]) for name, first in calls[0].items()}
-    return joined | {source: carried[name] for name, source in signature.state.items()}
+    return joined | {source: state[name] for name, source in signature.state.items()}

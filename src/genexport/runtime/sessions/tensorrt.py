@@ -12,12 +12,20 @@ from genexport.errors import GenexportError, InputError, UnavailableError
 from genexport.runtime.arrays import Array, is_tensor
 from genexport.runtime.bundle.signature import BATCH, SAMPLES, Port, Signature
 from genexport.runtime.sessions.cuda import CapturedGraph, Cuda, DeviceArray
-from genexport.runtime.sessions.session import REPLAY_SAMPLES, Named, Session, has_gpu
+from genexport.runtime.sessions.session import REPLAY_SAMPLES, Named, Session, SessionInput, has_gpu
 from genexport.runtime.sessions.tensorrt_library import LIBRARIES
 
 
 def _address(x: Array) -> int:
-    return int(x.data_ptr() if is_tensor(x) else x.ctypes.data if isinstance(x, np.ndarray) else x.address)
+    if is_tensor(x):
+        return int(x.data_ptr())
+    return int(x.ctypes.data if isinstance(x, np.ndarray) else x.address)
+
+
+def _contiguous(x: Array) -> Array:
+    if is_tensor(x):
+        return x.contiguous()
+    return np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x
 
 
 class EngineRunner:
@@ -43,11 +51,9 @@ class EngineRunner:
         }
 
     def run(self, inputs: Named) -> dict[str, Array]:
-        signature, sizes = self.signature, self.signature.sizes(inputs)
-        inputs = {
-            name: x.contiguous() if is_tensor(x) else np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x
-            for name, x in inputs.items()
-        }
+        signature = self.signature
+        sizes = signature.sizes(inputs)
+        inputs = {name: _contiguous(x) for name, x in inputs.items()}
         tensor = next((x for x in inputs.values() if is_tensor(x)), None)
         if tensor is not None:
             sys.modules["torch"].cuda.current_stream().synchronize()  # it may still be writing the inputs
@@ -103,8 +109,10 @@ class EngineRunner:
                 if queue := self.queues.get(port.name):
                     size = self._bytes(port)
                     copy(self.stream, queue.address + step * size, buffers[port.name].address, size)
-            for name, source in signature.state.items() if signature.host_loop else ():
-                copy(self.stream, buffers[name].address, buffers[source].address, self._bytes(signature.input(name)))
+            if signature.host_loop:
+                for name, source in signature.state.items():
+                    size = self._bytes(signature.input(name))
+                    copy(self.stream, buffers[name].address, buffers[source].address, size)
 
     def _transfer(self, port: Port, array: Array, rows: range, step: int, steps: int, inward: bool) -> None:
         """Copy some rows and steps of a caller's array to or from our buffer."""
@@ -113,22 +121,31 @@ class EngineRunner:
         if BATCH in port.shape:
             axis = port.shape.index(BATCH)
             row = math.prod(shape[axis + 1 :]) * np.dtype(port.dtype).itemsize
-            runs, width, pitch = math.prod(shape[:axis]), row * len(rows), row * array.shape[axis]
+            # The rows lie in one run of bytes for each index of the axes before the batch.
+            runs = math.prod(shape[:axis])
+            width = row * len(rows)
+            pitch = row * array.shape[axis]
             theirs = _address(array) + row * rows.start + (step * runs * pitch if queued else 0)
         else:
-            runs, width, pitch, theirs = 1, self._bytes(port), self._bytes(port), _address(array)
-        to, source = ((ours, width), (theirs, pitch)) if inward else ((theirs, pitch), (ours, width))
-        self.cuda.copy_rows(self.stream, to, source, width, runs * (steps if queued else 1))
+            runs = 1
+            width = pitch = self._bytes(port)
+            theirs = _address(array)
+        if queued:
+            runs *= steps
+        if inward:
+            self.cuda.copy_rows(self.stream, (ours, width), (theirs, pitch), width, runs)
+        else:
+            self.cuda.copy_rows(self.stream, (theirs, pitch), (ours, width), width, runs)
 
     def _output(self, port: Port, sizes: Mapping[str, int], inputs: Named, tensor: Array) -> Array:
         shape = tuple(sizes.get(str(axis), size) for axis, size in zip(port.shape, self.shapes[port.name], strict=True))
         if tensor is not None:
             return tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], port.dtype))
         for name, source in self.signature.state.items():
-            if source == port.name:  # each utterance keeps one allocation, updated in place
-                return (
-                    inputs[name] if isinstance(inputs[name], DeviceArray) else DeviceArray(self.cuda, shape, port.dtype)
-                )
+            if source == port.name and self.signature.opaque_state:
+                if isinstance(inputs[name], DeviceArray):  # a caller keeps one allocation, which is updated in place
+                    return inputs[name]
+                return DeviceArray(self.cuda, shape, port.dtype)
         return np.empty(shape, port.dtype)
 
     def _resize(self, sizes: dict[str, int]) -> None:
@@ -159,12 +176,17 @@ def _rebuild(details: Mapping[str, Any]) -> str:
 
 
 class TensorRTSession(Session):
-    def __init__(self, content: bytes, signature: Signature, device: str, threads: int, details: Mapping[str, Any]):
-        library, cuda = LIBRARIES[details["library"]], Cuda()
-        trt, logger = library.load(), library.logger()
+    def __init__(self, graph: SessionInput, device: str, threads: int) -> None:
+        details = graph.details
+        library = LIBRARIES[details["library"]]
+        cuda = Cuda()
+        trt = library.load()
+        logger = library.logger()
         logger.errors.clear()
         self.runtime = trt.Runtime(logger)
-        self.engine, context = self.runtime.deserialize_cuda_engine(content), None
+        content = graph.file if isinstance(graph.file, bytes) else graph.file.read_bytes()
+        self.engine = self.runtime.deserialize_cuda_engine(content)
+        context = None
         if self.engine is not None and library.times_kernels:
             context = self.engine.create_execution_context()
         elif self.engine is not None:
@@ -179,7 +201,7 @@ class TensorRTSession(Session):
                 f"and {trt.__version__} on {cuda.describe_gpu()} cannot load it ({' '.join(logger.errors[:1])}); "
                 + _rebuild(details)
             )
-        self.runner = EngineRunner(cuda, context, signature)
+        self.runner = EngineRunner(cuda, context, graph.signature)
 
     @classmethod
     def obstacle(cls, device: str, details: Mapping[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """NVIDIA's two libraries. They share an API, but not their engines."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -52,3 +53,11 @@ LIBRARIES = {
     "tensorrt": Library("tensorrt", "TensorRT", "tensorrt", "tensorrt", times_kernels=True),
     "rtx": Library("rtx", "TensorRT-RTX", "tensorrt_rtx", "tensorrt-rtx", times_kernels=False),
 }
+
+
+def variant_of(details: Mapping[str, Any]) -> str:
+    """rtx, whose engines suit any RTX GPU; or such as tensorrt-nvidia-h100-sm_90."""
+    library = LIBRARIES[details["library"]]
+    if not library.times_kernels:
+        return library.name
+    return "-".join([library.name, *details["target_gpus"].split()])

@@ -1,4 +1,4 @@
-"""Sessions that PyTorch runs. On a GPU they replay CUDA graphs, since both models are bound by kernel launches."""
+"""Sessions that PyTorch runs. On a GPU they replay CUDA graphs, since a sampler is bound by kernel launches."""
 
 import io
 import os
@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from genexport.runtime.arrays import Array, is_tensor
-from genexport.runtime.bundle.signature import Signature
-from genexport.runtime.sessions.session import REPLAY_SAMPLES, Named, Session, has_gpu, run_in_steps
+from genexport.runtime.sessions.session import REPLAY_SAMPLES, Named, Session, SessionInput, has_gpu, run_in_steps
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,14 +41,23 @@ def without_tf32() -> Iterator[None]:
             backend.fp32_precision = precision
 
 
+def _as_tensor(x: Array) -> Array:
+    import torch
+
+    return x if is_tensor(x) else torch.from_numpy(np.require(x, requirements=["C", "W"]))
+
+
 class Replay:
     """A function captured as a CUDA graph for one set of shapes."""
 
     def __init__(self, function: Function, inputs: list["Tensor"]) -> None:
         import torch
 
-        self.inputs, self.graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
-        function(*self.inputs)  # a thread's first product creates a cuBLAS handle, which a capture does not allow
+        self.inputs = [x.clone() for x in inputs]
+        self.graph = torch.cuda.CUDAGraph()
+        function(
+            *self.inputs
+        )  # a thread's first multiplication creates a cuBLAS handle, which a capture does not allow
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
             self.outputs = function(*self.inputs)
 
@@ -61,13 +69,15 @@ class Replay:
 
 
 class TorchSession(Session):
-    def __init__(self, content: bytes, signature: Signature, device: str, threads: int, details: Mapping[str, Any]):
-        self.signature, self.device, self.process = signature, device, os.getpid()
-        self.function = self.open(content, device)
+    def __init__(self, graph: SessionInput, device: str, threads: int) -> None:
+        self.signature = graph.signature
+        self.device = device
+        self.process = os.getpid()
+        self.function = self.open(graph.path_or_stream(), device)
         self.replays: OrderedDict[object, Replay | None] = OrderedDict()
 
     @abstractmethod
-    def open(self, content: bytes, device: str) -> Function: ...
+    def open(self, file: str | io.BytesIO, device: str) -> Function: ...
 
     @classmethod
     def obstacle(cls, device: str, details: Mapping[str, Any]) -> str | None:
@@ -88,24 +98,21 @@ class TorchSession(Session):
         if os.getpid() != self.process and torch.get_num_threads() > 1:
             # In a forked child, OpenMP would wait for ever for its parent's threads. A DataLoader does the same.
             torch.set_num_threads(1)
-        signature, state = self.signature, self.signature.state
-        wants_tensors = any(is_tensor(x) for name, x in inputs.items() if name not in state)
+        signature = self.signature
+        opaque_inputs = signature.state if signature.opaque_state else {}
+        wants_tensors = any(is_tensor(x) for name, x in inputs.items() if name not in opaque_inputs)
         # Inference mode starts each operator sooner, but its tensors must not reach a caller who trains.
         unrecorded = torch.inference_mode() if self.device == "cpu" and not wants_tensors else torch.no_grad()
         exact = torch.autocast(self.device, enabled=False) if torch.is_autocast_enabled(self.device) else nullcontext()
         with unrecorded, exact:
-            tensors = {
-                name: (x if is_tensor(x) else torch.from_numpy(np.require(x, requirements=["C", "W"]))).to(self.device)
-                for name, x in inputs.items()
-            }
-            if self.device == "cuda" and (signature.host_loop or signature.stride > 1):
-                steps = signature.stride if signature.host_loop else max(REPLAY_SAMPLES, signature.stride)
-                outputs = run_in_steps(self._call, signature, tensors, steps)
-            elif signature.host_loop:
+            tensors = {name: _as_tensor(x).to(self.device) for name, x in inputs.items()}
+            if signature.host_loop:
                 outputs = run_in_steps(self._call, signature, tensors, signature.stride)
+            elif self.device == "cuda" and signature.stride > 1:  # calls of one length can all replay one capture
+                outputs = run_in_steps(self._call, signature, tensors, max(REPLAY_SAMPLES, signature.stride))
             else:
                 outputs = self._call(tensors)
-        resident = state.values() if self.device == "cuda" else ()
+        resident = signature.opaque_outputs if self.device == "cuda" else set()
         return {name: y if wants_tensors or name in resident else y.cpu().numpy() for name, y in outputs.items()}
 
     def _call(self, inputs: Named) -> dict[str, Array]:
@@ -126,7 +133,8 @@ class TorchSession(Session):
                 if len(self.replays) > KEPT_SHAPES:
                     self.replays.popitem(last=False)
                 return self._exactly(*inputs)
-            replay = self.replays[key] = self.replays[key] or Replay(self._exactly, inputs)
+            replay = self.replays[key] or Replay(self._exactly, inputs)
+            self.replays[key] = replay
             self.replays.move_to_end(key)
             return replay(inputs)
 
@@ -136,12 +144,17 @@ class TorchSession(Session):
 
 
 class TorchScriptSession(TorchSession):
-    def open(self, content: bytes, device: str) -> Function:
+    def gist_of(self, error: Exception) -> str:
+        """An error from the interpreter starts with a listing of the code, and ends with the cause."""
+        lines = str(error).strip().splitlines()
+        return lines[-1] if lines else type(error).__name__
+
+    def open(self, file: str | io.BytesIO, device: str) -> Function:
         import torch
 
         with warnings.catch_warnings(action="ignore"):  # deprecated in torch 2.14, and working
             # Not map_location, which would move the constants of size arithmetic too, and so prevent capture.
-            module = torch.jit.load(io.BytesIO(content)).to(device)
+            module = torch.jit.load(file).to(device)
 
         def function(*inputs: "Tensor") -> Sequence["Tensor"]:
             # The optimiser stalls the first calls, and then swaps in other kernels, so a seed might not repeat.

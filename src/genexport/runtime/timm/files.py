@@ -1,8 +1,8 @@
 """Image files to the classes of a timm model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -10,16 +10,14 @@ from timm.data.transforms_factory import create_transform
 
 from genexport.atomic import write_text
 from genexport.errors import InputError, first_line, warn
-from genexport.runtime.files.inputs import Progress, RunOptions, expand
-from genexport.runtime.files.kinds import CLASS_LIST
+from genexport.runtime.files.inputs import RunRequest, input_files
+from genexport.runtime.files.kinds import Kind
 from genexport.runtime.files.outputs import Output, prepare_outputs
 from genexport.runtime.recipe.driver import RecipeDriver
 
-if TYPE_CHECKING:
-    from genexport.validation.checks.scoring import Sample
-
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif", ".pgm", ".ppm", ".pbm")
 IMAGES_AT_ONCE = 16
+CLASS_LIST = Kind("a list of classes", rb"[^\n]+\n +\d+\.\d%  ")
 MODES = {1: "L", 3: "RGB"}  # by the model's channels
 
 
@@ -74,36 +72,27 @@ def _is_blank(image: Image.Image) -> bool:
     return bool((values == values[0, 0]).all())
 
 
-def run(
-    model: RecipeDriver, inputs: Sequence[Path], output: Path | None, options: RunOptions, progress: Progress
-) -> Iterator[str]:
-    options.allow_only("top")
-    paths, labels, lines = expand(inputs, IMAGE_SUFFIXES), model.config["labels"], []
-    if output:
-        prepare_outputs([Output(output, CLASS_LIST)], paths)
-    advance = progress(len(paths))
+def run(model: RecipeDriver, request: RunRequest, top: int = 5) -> Iterator[str]:
+    paths = input_files(request.inputs, IMAGE_SUFFIXES)
+    if request.output:
+        prepare_outputs([Output(request.output, CLASS_LIST)], paths)
+    advance = request.progress(len(paths))
+    answers = []
     for first in range(0, len(paths), IMAGES_AT_ONCE):
         group = paths[first : first + IMAGES_AT_ONCE]
-        for path, logits in zip(
-            group, model(np.stack([read_image(path, model.config) for path in group])), strict=True
-        ):
-            shares = np.exp(logits - np.logaddexp.reduce(logits))
-            best = np.argsort(-shares)[: options.top or 5]
-            lines.append(
-                "\n".join([str(path), *(f"  {shares[i]:6.1%}  {labels[i] if labels else f'class {i}'}" for i in best)])
-            )
-            yield lines[-1]
+        images = np.stack([read_image(path, model.config) for path in group])
+        for path, logits in zip(group, model(images), strict=True):
+            answers.append(_likeliest_classes(path, logits, model.config["labels"], top))
+            yield answers[-1]
         advance(len(group))
-    if output:
-        write_text(output, "\n".join(lines) + "\n")
+    if request.output:
+        write_text(request.output, "\n".join(answers) + "\n")
 
 
-def read_samples(
-    config: Mapping[str, Any], inputs: Sequence[Path], targets: Sequence[Path], options: RunOptions
-) -> list["Sample"]:
-    from genexport.validation.checks.scoring import Sample
-
-    options.allow_only()
-    if targets:
-        raise InputError("A timm model has no setting for --targets to test.")
-    return [Sample(path.name, {"image": read_image(path, config)[None]}) for path in inputs]
+def _likeliest_classes(path: Path, logits: np.ndarray, labels: list[str] | None, count: int) -> str:
+    probabilities = np.exp(logits - np.logaddexp.reduce(logits))
+    lines = [str(path)]
+    for index in np.argsort(-probabilities)[:count]:
+        name = labels[index] if labels else f"class {index}"
+        lines.append(f"  {probabilities[index]:6.1%}  {name}")
+    return "\n".join(lines)

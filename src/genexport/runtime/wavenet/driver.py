@@ -188,7 +188,7 @@ class WaveNetDriver(Driver):
         return mel
 
     def _conditioner(self, arrays: Arrays, speaker: Any) -> Conditioner:
-        checked_speaker(self.config, speaker)
+        require_speaker(self.config, speaker)
         return Conditioner(self.session("condition", one_core=True), self.geometry, arrays, speaker)
 
     def _noise(self, arrays: Arrays, seed: int | None, given: Array = None) -> NoiseSource:
@@ -223,7 +223,7 @@ class WaveNetDriver(Driver):
                 utterance.conditioner.window = None
 
 
-def checked_speaker(config: Mapping[str, Any], speaker: Any) -> None:
+def require_speaker(config: Mapping[str, Any], speaker: Any) -> None:
     count = config["n_speakers"]
     if not count and speaker is not None:
         raise InputError(f"This model has no speakers, but speaker {speaker} was given.")

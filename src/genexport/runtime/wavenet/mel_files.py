@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from genexport.errors import InputError
-from genexport.runtime.arrays import Arrays
+from genexport.runtime.arrays import HOST
 from genexport.runtime.files.inputs import read_array
 
 LAYOUTS = ("frames-first", "bands-first")
@@ -39,7 +39,7 @@ def read_mel(path: Path, config: Mapping[str, Any], layout: str | None) -> np.nd
         raise InputError(
             f"{path} is square ({bands} × {bands}).\nSay which way it lies: --layout {' or '.join(LAYOUTS)}"
         )
-    checked: np.ndarray = Arrays(None, "cpu").floats(mel.T if fitting[0] == "frames-first" else mel, str(path))
+    checked: np.ndarray = HOST.floats(mel.T if fitting[0] == "frames-first" else mel, str(path))
     return checked
 
 

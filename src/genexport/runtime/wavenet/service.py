@@ -4,17 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from genexport.errors import InputError
+from genexport.runtime.arrays import HOST
 from genexport.runtime.bundle.signature import BATCH, Port, Signature
 from genexport.runtime.noise import generator
-from genexport.runtime.service import HOST, Named, ServedPorts, Service, setting_of, setting_port
-from genexport.runtime.wavenet.driver import checked_speaker
+from genexport.runtime.service import Named, ServedPorts, Service, setting_of, setting_port
+from genexport.runtime.wavenet.driver import require_speaker
 
 
 class WaveNetService(Service):
     streams = True
 
     @staticmethod
-    def interface(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts:
+    def ports(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts:
         mel, audio = Port("mel", (BATCH, config["cin_channels"], "frames")), Port("audio", (BATCH, "samples"))
         return ServedPorts([mel], [setting_port("seed", "int64"), setting_port("speaker", "int64")], [audio])
 
@@ -22,7 +23,7 @@ class WaveNetService(Service):
         self._require_one_row(request)
         seed, speaker = setting_of(request, "seed"), setting_of(request, "speaker")
         generator(seed)
-        checked_speaker(self.model.config, speaker)
+        require_speaker(self.model.config, speaker)
         return self.model.checked_mel(request["mel"][0], HOST, "The mel"), seed, speaker
 
     def compute(self, jobs: Sequence[Any]) -> list[Named]:

@@ -28,6 +28,7 @@ def signatures(config: Mapping[str, Any], max_batch: int, stride: int, host_loop
             {"state": "next_state"},
             stride,
             host_loop,
+            opaque_state=True,
         )
 
     window = Geometry(config["family"], pad, tuple(config["upsample_scales"])).window_frames

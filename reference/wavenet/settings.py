@@ -1,0 +1,44 @@
+"""The keys that a WaveNet's config may have, under r9y9's names."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator
+from typing_extensions import TypedDict
+
+from genexport.reference.checkpoints.settings import (
+    Count,
+    Counts,
+    Integer,
+    Number,
+    OptionalCount,
+    OptionalNumber,
+    Switch,
+    any_case_of,
+)
+from genexport.runtime.wavenet.limits import WAVENET_FAMILIES
+
+
+class WaveNetSettings(TypedDict, total=False):
+    family: Annotated[str, any_case_of(*WAVENET_FAMILIES)]
+    stacks: Count
+    legacy: Switch
+    input_type: Annotated[str, any_case_of("raw", "mulaw", "mulaw-quantize")]
+    quantize_channels: Count
+    output_distribution: Annotated[str, any_case_of("Logistic", "Normal")]
+    log_scale_min: OptionalNumber
+    postprocess: Annotated[str, any_case_of("", "inv_preemphasis")]
+    global_gain_scale: Number
+    sample_rate: OptionalCount
+
+    # The weights say all of these, so they are only compared with the weights.
+    layers: Count
+    residual_channels: Count
+    gate_channels: Count
+    skip_out_channels: Count
+    out_channels: Count
+    kernel_size: Count
+    cin_channels: Count
+    cin_pad: Integer
+    gin_channels: Annotated[Integer, AfterValidator(lambda channels: max(channels, 0))]  # upstream writes -1 for none
+    upsample_scales: Counts
+    hop_size: OptionalCount
