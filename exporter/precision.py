@@ -124,11 +124,13 @@ class ReducedLayer(nn.Module):
 
     def __init__(self, exact: nn.Module, precision: str) -> None:
         super().__init__()
-        weight, bias = cast(Tensor, exact.weight).detach(), exact.bias
+        weight = cast(Tensor, exact.weight).detach()
+        bias = exact.bias
         self.apply_weights = _arithmetic_of(exact)
         self.shape = tuple(weight.shape)
         self.inputs = weight[0].numel()
-        stored, scales = weight.half(), None
+        stored = weight.half()
+        scales = None
         if precision == "int8":
             block = min(SHORT_BLOCK, self.inputs)
             blocks = F.pad(weight.flatten(1), (0, -self.inputs % block)).reshape(len(weight), -1, block)

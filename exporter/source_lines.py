@@ -66,7 +66,8 @@ def _statements(source: str) -> list[ast.stmt]:
 
 def is_users(frame: FrameType) -> bool:
     """Libraries of models count as the user's, since the model is written in them."""
-    package, file = str(frame.f_globals.get("__name__")).partition(".")[0], Path(frame.f_code.co_filename)
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    file = Path(frame.f_code.co_filename)
     standard = file.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file.parts
     return package not in FRAMEWORKS and not standard
 

@@ -4,6 +4,7 @@ import io
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class Flat(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.call = module.__call__
-        loops = dict.fromkeys(part.scripted for part in module.modules() if isinstance(part, ScriptedLoop))
+        loops = dict.fromkeys(part.parts.scripted for part in module.modules() if isinstance(part, ScriptedLoop))
         self.loops = nn.ModuleList(loops)
         for i, tensor in enumerate((*module.parameters(), *module.buffers())):
             self.register_buffer(f"weight{i}", tensor)
@@ -36,18 +37,14 @@ class ScriptedLoop(nn.Module):
 
     def __init__(self, body: nn.Module) -> None:
         super().__init__()
-        self.hidden: list[Any] = [body]  # a list keeps them out of the module tree
-
-    @property
-    def scripted(self) -> nn.Module:
-        loop: nn.Module = self.hidden[1]
-        return loop
+        self.parts = SimpleNamespace(body=body, scripted=None)  # this keeps them out of the module tree
 
     def forward(self, state: list[Tensor], inputs: list[Tensor]) -> Any:
-        if len(self.hidden) == 1:
-            self.hidden.append(torch.jit.script(Loop(_traced(self.hidden[0], (state, [x[0] for x in inputs])))))
+        if self.parts.scripted is None:
+            first_slices = [x[0] for x in inputs]
+            self.parts.scripted = torch.jit.script(Loop(_traced(self.parts.body, (state, first_slices))))
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            return self.scripted(state, inputs)
+            return self.parts.scripted(state, inputs)
 
 
 def _traced(module: nn.Module, example: tuple[Any, ...]) -> Any:

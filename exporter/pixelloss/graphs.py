@@ -21,7 +21,8 @@ class Predict(nn.Module):
 
     def __init__(self, network: Network, plan: Plan) -> None:
         super().__init__()
-        self.network, self.fails_on_bad_pixels = network, plan.can.survive_bad_indices
+        self.network = network
+        self.fails_on_bad_pixels = plan.can.survive_bad_indices
 
     def forward(self, target: Tensor, cond: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         levels = ((target * self.network.std + self.network.mean) * 255.0).round()
@@ -31,7 +32,8 @@ class Predict(nn.Module):
             ids = torch.where(ids < 0, LEVELS, ids)
         else:  # a pixel out of range makes its row NaN
             inside = levels.clamp(0, LEVELS - 1)
-            ids, cond = inside.long(), cond.where((inside == levels).all(1, keepdim=True), torch.nan)
+            ids = inside.long()
+            cond = cond.where((inside == levels).all(1, keepdim=True), torch.nan)
         red, caches = self.network.first(cond)
         later = [self.network.next(colour, ids[:, colour - 1 : colour].squeeze(1), caches) for colour in (1, 2)]
         logits = torch.cat([red, *later], 1).reshape(-1, 3, LEVELS)
@@ -64,7 +66,8 @@ def _guide(branches: Tensor, excess: Tensor, threshold: Tensor) -> Tensor:
     """The eager `guide` of (branches, pixels, levels), less a constant for each pixel. `excess` is cfg - 1."""
     below_peak = branches - branches.amax(2, keepdim=True)
     cond = below_peak[0]
-    gap, likely = cond - below_peak[-1], (cond.softmax(1) >= threshold).to(torch.float32)
+    gap = cond - below_peak[-1]
+    likely = (cond.softmax(1) >= threshold).to(torch.float32)
     return cond + excess * torch.minimum(gap, gap * likely)
 
 
@@ -75,7 +78,8 @@ class Sample(Constants):
 
     def __init__(self, network: Network, eager: PixelLoss) -> None:
         super().__init__()
-        self.network, self.pick = network, Pick()
+        self.network = network
+        self.pick = Pick()
         self.constant("normalised", eager.normalise(torch.arange(LEVELS)[:, None]))
 
     def forward(

@@ -21,7 +21,8 @@ MAX_EXPONENT = 60.0  # beyond it a weight is nothing in fp32, and its inverse is
 
 def _after_norm(norm: nn.Module, weight: Tensor, bias: Tensor) -> Tensor:
     """A linear layer as one (inputs, outputs) matrix for the result of `Norm`, with the eager norm folded in."""
-    matrix, bias = cast(Tensor, norm.weight)[:, None] * weight.T, bias + weight @ cast(Tensor, norm.bias)
+    matrix = cast(Tensor, norm.weight)[:, None] * weight.T
+    bias = bias + weight @ cast(Tensor, norm.bias)
     return matrix - matrix.mean(0) + bias / (LIFT * len(matrix))
 
 
@@ -50,10 +51,13 @@ class Mlp(nn.Module):
 
     def __init__(self, eager: CausalBlock, norm: Norm) -> None:
         super().__init__()
-        fc1, fc2 = cast(nn.Linear, eager.mlp.fc1), cast(nn.Linear, eager.mlp.fc2)
+        fc1 = cast(nn.Linear, eager.mlp.fc1)
+        fc2 = cast(nn.Linear, eager.mlp.fc2)
         unit = torch.eye(SPARE_UNITS, dtype=fc1.bias.dtype)[0]
-        weight, bias = F.pad(fc1.weight, (0, 0, 0, SPARE_UNITS)), torch.cat([fc1.bias, unit])
-        self.norm, self.expand = norm, Affine(_after_norm(eager.norm2, weight, bias))
+        weight = F.pad(fc1.weight, (0, 0, 0, SPARE_UNITS))
+        bias = torch.cat([fc1.bias, unit])
+        self.norm = norm
+        self.expand = Affine(_after_norm(eager.norm2, weight, bias))
         self.shrink = Affine(torch.cat([fc2.weight.T, unit[:, None] * fc2.bias / F.gelu(unit[0])]))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,7 +69,8 @@ class KeyValueCache:
     """A block's earlier keys and values. They are relative to the first token's, whose score is then 0."""
 
     def __init__(self, origin: Tensor, attended: Tensor) -> None:
-        self.origin, self.attended = origin, attended
+        self.origin = origin
+        self.attended = attended
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
 
@@ -75,11 +80,15 @@ class Block(Constants):
 
     def __init__(self, eager: CausalBlock, norm: Norm, colours: list[Tensor] | None) -> None:
         super().__init__()
-        attention, self.norm, self.tabled = eager.attn, norm, colours is not None
+        attention = eager.attn
+        self.norm = norm
+        self.tabled = colours is not None
         q, k, v = _after_norm(eager.norm1, attention.qkv.weight, attention.qkv.bias).chunk(3, 1)
-        q, proj = q * attention.scale, attention.proj.weight.T
+        q = q * attention.scale
+        proj = attention.proj.weight.T
         attend_first = v @ proj + attention.proj.bias / (LIFT * norm.width)
-        self.proj, self.mlp = Affine(proj), Mlp(eager, norm)
+        self.proj = Affine(proj)
+        self.mlp = Mlp(eager, norm)
         if colours is None:
             self.query, self.key, self.value, self.attend_first = map(Affine, (q, k, v, attend_first))
         else:
@@ -90,17 +99,20 @@ class Block(Constants):
 
         # Sums over each head's channels, and their spreading back, as multiplications by matrices of 0 and ±1.
         heads = torch.eye(attention.num_heads).repeat_interleave(attention.head_dim, 0)  # (width, heads)
-        self.score, self.spread = Affine(heads, exact=True), Affine(heads.T, exact=True)
+        self.score = Affine(heads, exact=True)
+        self.spread = Affine(heads.T, exact=True)
         # With scores 0, s1 and s2, the inverse weights are 1 + exp(-s1) + exp(s2 - s1) and 1 + exp(-s2) + exp(s1 - s2).
         signs = torch.tensor([[[-1.0, -1.0, 0.0, 1.0]], [[0.0, 1.0, -1.0, -1.0]]])
-        terms, ones = torch.tensor([[[1.0, 1.0, 0.0, 0.0]], [[0.0, 0.0, 1.0, 1.0]]]), torch.ones(norm.width)
+        terms = torch.tensor([[[1.0, 1.0, 0.0, 0.0]], [[0.0, 0.0, 1.0, 1.0]]])
+        ones = torch.ones(norm.width)
         self.exponents = nn.ModuleList(Affine(torch.kron(heads, row), exact=True) for row in signs)
         self.inverses = nn.ModuleList(Affine(torch.kron(heads, row).T, ones, exact=True) for row in terms)
 
     def first(self, x: Tensor, branches: int) -> tuple[Tensor, KeyValueCache]:
         h = self.norm(x)
         if self.tabled:
-            origin, width = self.origin(h), self.norm.width
+            origin = self.origin(h)
+            width = self.norm.width
             cache = KeyValueCache(F.pad(origin, (0, width)).reshape(branches, -1, 4 * width), origin[:, :width])
         else:
             cache = KeyValueCache(h, self.attend_first(h))
@@ -114,7 +126,10 @@ class Block(Constants):
         else:
             h = self.norm(x)
             change = h - cache.origin
-            x, q, k, v = x + cache.attended, self.query(h), self.key(change), self.value(change)
+            x = x + cache.attended
+            q = self.query(h)
+            k = self.key(change)
+            v = self.value(change)
         cache.keys.append(k)
         cache.values.append(v)
         if len(cache.keys) == 1:
@@ -142,7 +157,7 @@ class Network(Constants):
         colours = [eager.ln(codebook) for codebook in codebooks[:2]]
         self.project = Affine(eager.cond_proj.weight.T, eager.cond_proj.bias)
         self.blocks = nn.ModuleList(
-            Block(cast(CausalBlock, block), norm, None if i else colours) for i, block in enumerate(eager.blocks)
+            Block(cast(CausalBlock, block), norm, colours if i == 0 else None) for i, block in enumerate(eager.blocks)
         )
         self.heads = nn.ModuleList(
             Affine(_after_norm(eager.norm, codebook, head.bias[0]), exact=True)
@@ -154,7 +169,8 @@ class Network(Constants):
 
     def first(self, cond: Tensor, branches: int = 1) -> tuple[Tensor, list[KeyValueCache]]:
         """`cond` is (branches * pixels, channels)."""
-        x, caches = F.layer_norm(self.project(cond), [self.norm.width], self.scale, self.shift, NORM_EPS), []
+        x = F.layer_norm(self.project(cond), [self.norm.width], self.scale, self.shift, NORM_EPS)
+        caches = []
         for block in self.blocks:
             x, cache = cast(Block, block).first(x, branches)
             caches.append(cache)

@@ -54,14 +54,17 @@ def check_control_flow(graph: Graph, bounds: Bounds, traced: bool) -> Verdict:
     if values.frozen:
         raise _frozen_value(values.frozen[0])
 
-    sizes, followed_to_the_end = SizeWatch(graph.module, graph.signature, traced, values.harmless), True
+    sizes = SizeWatch(graph.module, graph.signature, traced, values.harmless)
+    followed_to_the_end = True
     try:
         with quiet_torch(graph, "symbolic sizes"), _as_if_recorded(traced):
             replace(graph, module=sizes).program()
     except InputError:  # a format that needs torch.export will say why; the decisions up to there still count
         followed_to_the_end = False
 
-    findings, max_rows, special_at_one = sizes.findings, None, dict[str, Line]()
+    findings = sizes.findings
+    max_rows = None
+    special_at_one = dict[str, Line]()
     above_one = {axis: (min(max(least, 2), most), most) for axis, (least, most) in bounds.items()}
     for decision in findings.decisions.values():
         if not decision.expression.free_symbols <= findings.axes.keys():

@@ -5,10 +5,10 @@ torch.export runs a module with symbols for those sizes. Wherever Python needs a
 """
 
 import builtins
+import inspect
 import itertools
 import math
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from genexport.exporter.recipe.frozen_values import DECISIONS, NUMBERS, calling_lines
-from genexport.exporter.source_lines import Line, is_users
+from genexport.exporter.source_lines import Line, callers, is_users
 from genexport.runtime.bundle.signature import Signature
 
 SYMBOLIC_TYPES = (torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -46,7 +46,8 @@ class SizeWatch(nn.Module):
     def __init__(self, module: nn.Module, signature: Signature, traced: bool, readings: Mapping[Line, list[Any]]):
         """`readings` are the harmless values that a real run took from tensors, which hold none under torch.export."""
         super().__init__()
-        self.module, self.signature = module, signature
+        self.module = module
+        self.signature = signature
         self.conversions = CONVERSIONS | ROUNDINGS if traced else CONVERSIONS
         # torch.export swaps these for symbolic versions, and a trace compares the sizes in Python.
         self.plain_builtins = {"min": min, "max": max} if traced else {}
@@ -69,7 +70,7 @@ class SizeWatch(nn.Module):
 
     def _noting(self, original: Callable[[Any], Any], convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def method(symbol: Any) -> Any:
-            caller = sys._getframe(1)
+            _, caller = itertools.islice(callers(inspect.currentframe()), 2)
             if not is_users(caller):  # PyTorch's own choices, of kernels and layouts, change no result
                 return original(symbol)
             self.findings.note(Line.of(caller), symbol, convert)
@@ -93,12 +94,16 @@ class Findings(TorchFunctionMode):
             self.decisions[expression, convert] = Decision(line, expression, convert, value)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name in DECISIONS + NUMBERS and (values := self.readings.get(calling_lines()[0])):
-            return values.pop(0)
+        name = getattr(function, "__name__", "")
+        kwargs = kwargs or {}
+        if name in DECISIONS + NUMBERS:
+            values = self.readings.get(calling_lines()[0])
+            if values:
+                return values.pop(0)
         if name in RECURRENT_LAYERS and isinstance(args[3], bool):
             return _recurrent_outputs(*args)
-        if isinstance(count := _piece_count(name, args, kwargs), torch.SymInt):
+        count = _piece_count(name, args, kwargs)
+        if isinstance(count, torch.SymInt):
             self.note(calling_lines()[1], count, int)
         return function(*args, **kwargs)
 
@@ -118,7 +123,8 @@ class Findings(TorchFunctionMode):
 
 def _recurrent_outputs(x: Tensor, hidden: Any, *options: Any) -> tuple[Tensor, ...]:
     """Of the right shapes. torch.export would unroll the layer and fix the time axis, which a trace does not."""
-    states, bidirectional = [hidden] if isinstance(hidden, Tensor) else list(hidden), options[-2]
+    states = [hidden] if isinstance(hidden, Tensor) else list(hidden)
+    bidirectional = options[-2]
     return x.new_zeros(*x.shape[:2], states[0].size(-1) * (2 if bidirectional else 1)), *states
 
 

@@ -1,6 +1,6 @@
 """Finds where a module turns its inputs' values into Python values, which a graph would hold as constants."""
 
-import sys
+import inspect
 from collections import defaultdict
 from typing import Any
 
@@ -21,9 +21,10 @@ DISPATCHING_MODULES = ("torch.overrides", "torch._tensor")
 
 def calling_lines() -> tuple[Line, Line]:
     """From inside a mode's `__torch_function__`: the line that made the call, and the user's line that led to it."""
+    _, *outer_frames = callers(inspect.currentframe())
     frames = [
         frame
-        for frame in callers(sys._getframe(1))
+        for frame in outer_frames
         if frame.f_code.co_name != "__torch_function__" and frame.f_globals.get("__name__") not in DISPATCHING_MODULES
     ]
     return Line.of(frames[0]), Line.of(next(filter(is_users, frames), frames[0]))
@@ -40,8 +41,9 @@ class ValueWatch(TorchFunctionMode):
         self.harmless: dict[Line, list[Any]] = defaultdict(list)  # what each other reading gave, in order
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
-        read = () if name in SHAPED_BY_ALL else args[:1] if name in SHAPED_BY_OTHERS else (args, kwargs)
+        result = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "")
+        read = _arguments_whose_values_count(name, args, kwargs)
         from_inputs = any(id(x) in self.from_inputs for x in _with_bases(read))
         if name in self.frozen_calls:
             line, users_line = calling_lines()
@@ -53,6 +55,14 @@ class ValueWatch(TorchFunctionMode):
             written = args[0] if name == "__setitem__" else result
             self.from_inputs |= {id(x): x for x in _with_bases(written)}
         return result
+
+
+def _arguments_whose_values_count(name: str, args: Any, kwargs: Any) -> Any:
+    if name in SHAPED_BY_ALL:
+        return ()
+    if name in SHAPED_BY_OTHERS:
+        return args[:1]
+    return args, kwargs
 
 
 def _with_bases(tree: Any) -> list[Tensor]:

@@ -14,50 +14,68 @@ from genexport.runtime.bundle.signature import BATCH, MAX_PORT_VALUES, Port, Ran
 
 def graphs(model: RecipeModule, plan: Plan) -> list[Graph]:
     recipe = model.recipe
-
-    def tensors(**sizes: int) -> dict[str, Tensor]:
-        try:
-            inputs = model.example(0, **sizes)
-            return inputs | dict(zip(recipe.outputs, model(*inputs.values()), strict=True))
-        except Exception as error:  # the user's code can fail in any way
-            raise InputError(f"The recipe fails at the sizes {model.sizes | sizes}: {first_line(error)}") from error
-
-    base = tensors()
-    shapes: dict[str, list[int | str]] = {name: list(x.shape) for name, x in base.items()}
-    for axis, (least, most) in recipe.axes.items():
-        size = most if (usual := model.sizes[axis]) < most <= 2 * usual else least if usual == most else 2 * usual
-        for name, x in tensors(**{axis: size}).items():
-            for i, (now, before) in enumerate(zip(x.shape, base[name].shape, strict=True)):
-                if now != before:
-                    follows = (now, before) == (size, usual) and isinstance(shapes[name][i], int)
-                    if not follows and name not in recipe.outputs:
-                        raise InputError(f"Axis {i} of the input {name} must be one of the recipe's axes, or fixed.")
-                    shapes[name][i] = axis if follows else f"{name}_{i}"
-    ports = {name: Port(name, tuple(shapes[name]), str(x.dtype).removeprefix("torch.")) for name, x in base.items()}
+    usual = _inputs_and_outputs(model)
+    ports = _ports(model, usual)
     inputs = tuple(port for name, port in ports.items() if name not in recipe.outputs)
-    ranges = {
-        axis: Range(least, least, max(min(most, plan.max_batch), model.sizes[axis]))
-        if axis == BATCH
-        else Range(least, (least + most) // 2, most)
-        for axis, (least, most) in recipe.axes.items()
-    }
-    if unused := [axis for axis in ranges if not any(axis in port.shape for port in inputs)]:
-        raise InputError(f"No input of the recipe changes with its axis {unused[0]!r}.")
-    signature = Signature(inputs, tuple(ports[name] for name in recipe.outputs), ranges, dict(recipe.state))
+    ranges = {axis: _range_of(axis, model, plan) for axis in recipe.axes}
     for axis, (_, most) in recipe.axes.items():
+        if not any(axis in port.shape for port in inputs):
+            raise InputError(f"No input of the recipe changes with its axis {axis!r}.")
         for port in ports.values():
-            sizes = (
-                most if name == axis else size for name, size in zip(port.shape, base[port.name].shape, strict=True)
-            )
-            if math.prod(sizes) > MAX_PORT_VALUES:
-                raise InputError(
-                    f"At {axis}={most:,}, {port.name} would hold over {MAX_PORT_VALUES:,} values, "
-                    f"too many to validate.\nDeclare the largest size that you need."
-                )
-    graph = Graph("forward", model, signature, lowerable=False, inputs=tuple(base[port.name] for port in inputs))
+            _require_small_enough(port, usual[port.name], axis, most)
+
+    signature = Signature(inputs, tuple(ports[name] for name in recipe.outputs), ranges, dict(recipe.state))
+    graph = Graph("forward", model, signature, lowerable=False, inputs=tuple(usual[port.name] for port in inputs))
     verdict = _control_flow(model, graph, plan, ones={})
     suspects = tuple(f"{line} takes another path at {axis}=1." for axis, line in verdict.special_at_one.items())
     return [replace(graph, signature=replace(signature, max_rows=verdict.max_rows), suspects=suspects)]
+
+
+def _inputs_and_outputs(model: RecipeModule, **sizes: int) -> dict[str, Tensor]:
+    try:
+        inputs = model.example(0, **sizes)
+        return inputs | dict(zip(model.recipe.outputs, model(*inputs.values()), strict=True))
+    except Exception as error:  # the user's code can fail in any way
+        raise InputError(f"The recipe fails at the sizes {model.sizes | sizes}: {first_line(error)}") from error
+
+
+def _another_size(usual: int, least: int, most: int) -> int:
+    return least if usual == most else min(2 * usual, most)
+
+
+def _ports(model: RecipeModule, usual: dict[str, Tensor]) -> dict[str, Port]:
+    """Each of the recipe's axes is changed in turn, to see which axes of which tensors change with it."""
+    shapes: dict[str, list[int | str]] = {name: list(x.shape) for name, x in usual.items()}
+    for axis, (least, most) in model.recipe.axes.items():
+        size = _another_size(model.sizes[axis], least, most)
+        for name, x in _inputs_and_outputs(model, **{axis: size}).items():
+            for i, (now, before) in enumerate(zip(x.shape, usual[name].shape, strict=True)):
+                if now == before:
+                    continue
+                is_that_axis = (now, before) == (size, model.sizes[axis]) and isinstance(shapes[name][i], int)
+                if is_that_axis:
+                    shapes[name][i] = axis
+                elif name in model.recipe.outputs:  # a size that follows from others gets a name of its own
+                    shapes[name][i] = f"{name}_{i}"
+                else:
+                    raise InputError(f"Axis {i} of the input {name} must be one of the recipe's axes, or fixed.")
+    return {name: Port(name, tuple(shapes[name]), str(x.dtype).removeprefix("torch.")) for name, x in usual.items()}
+
+
+def _range_of(axis: str, model: RecipeModule, plan: Plan) -> Range:
+    least, most = model.recipe.axes[axis]
+    if axis == BATCH:
+        return Range(least, least, max(min(most, plan.max_batch), model.sizes[axis]))
+    return Range(least, (least + most) // 2, most)
+
+
+def _require_small_enough(port: Port, usual: Tensor, axis: str, most: int) -> None:
+    sizes = [most if name == axis else size for name, size in zip(port.shape, usual.shape, strict=True)]
+    if math.prod(sizes) > MAX_PORT_VALUES:
+        raise InputError(
+            f"At {axis}={most:,}, {port.name} would hold over {MAX_PORT_VALUES:,} values, "
+            f"too many to validate.\nDeclare the largest size that you need."
+        )
 
 
 def _control_flow(model: RecipeModule, graph: Graph, plan: Plan, ones: dict[str, int]) -> Verdict:

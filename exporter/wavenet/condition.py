@@ -24,7 +24,8 @@ class SmoothedStretch(Constants):
 
     def __init__(self, eager: Smooth) -> None:
         super().__init__()
-        scale, kernel = eager.scale, eager.kernel().flatten()
+        scale = eager.scale
+        kernel = eager.kernel().flatten()
         sources = (torch.arange(2 * scale + 1)[:, None] + torch.arange(scale)) // scale  # (tap, phase)
         self.constant("phases", torch.stack([((sources == i) * kernel[:, None]).sum(0) for i in range(3)]))
 

@@ -89,7 +89,8 @@ class Forward(nn.Module):
 
     def forward(self, x: Tensor, condition: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         stack, config = self.stack, self.stack.config
-        samples, batch = x.size(0), x.size(1)
+        samples = x.size(0)
+        batch = x.size(1)
         row = StateRow.unpacked(state, stack, block_counts=[1] * config.layers)
         if self.tiled_up_to:
             x, condition = (F.pad(y, (0, 0, 0, 0, 0, -samples % (TILE * self.tiled_up_to))) for y in (x, condition))

@@ -61,7 +61,9 @@ class Step(Body):
     def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
         config = self.stack.config
         x = self._embed(state.last_draw)
-        layer_inputs, gate_outputs, recent = [], [], {}
+        layer_inputs = []
+        gate_outputs = []
+        recent = {}
         for i, layer in enumerate(self.stack.each_layer()):
             layer_inputs.append(x)
             window = [*state.recent[i], x]

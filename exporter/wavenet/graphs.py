@@ -13,7 +13,8 @@ from genexport.runtime.wavenet.signatures import signatures
 
 def graphs(model: WaveNet, plan: Plan) -> list[Graph]:
     exact = copy.deepcopy(model).double().requires_grad_(False)
-    forward, generate = Forward(exact, plan), Generate(exact, plan)
+    forward = Forward(exact, plan)
+    generate = Generate(exact, plan)
     if plan.precision != "fp32":
         condition = resting_condition(exact)
         note_rest(forward.stack, condition)

@@ -45,7 +45,8 @@ def plain_copy(module: nn.Module) -> nn.Module:
                 copies[id(value)] = nn.Parameter(plain, False) if isinstance(value, nn.Parameter) else plain
     try:
         for part in reversed(list(module.modules())):
-            if (inner := _wrapped_by(part)) is not None:
+            inner = _wrapped_by(part)
+            if inner is not None:
                 copies[id(part)] = copy.deepcopy(inner, copies)
         return copy.deepcopy(module, copies).eval()
     except Exception as error:  # a module can hold anything

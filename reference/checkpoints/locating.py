@@ -40,7 +40,8 @@ def configs_beside(checkpoint: Path, given: Path, names: tuple[str, ...]) -> Ite
 @contextmanager
 def importable(folder: Path) -> Iterator[None]:
     """Lets a recipe be found in a project's folder, after everything that is installed."""
-    sys.path.append(entry := str(folder.resolve()))
+    entry = str(folder.resolve())
+    sys.path.append(entry)
     try:
         yield
     finally:

@@ -17,7 +17,8 @@ from genexport.runtime.files.torch_files import CONFIG_KEY
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Save one of the reference models, as safetensors if the name ends that way."""
     config: Any = model.config
-    state, text = model.state_dict(), json.dumps(asdict(config))
+    state = model.state_dict()
+    text = json.dumps(asdict(config))
     with replacing(Path(path)) as file:
         if Path(path).suffix == ".safetensors":
             file.write(safetensors.torch.save(state, {CONFIG_KEY: text}))

@@ -40,7 +40,8 @@ def unwrapped(state: Mapping[Any, Any]) -> Weights:
 
 def find_sets(content: Mapping[Any, Any]) -> dict[str, Weights]:
     """By the keys that lead to each, joined with dots."""
-    sets, seen = {}, set[int]()
+    sets = {}
+    seen = set[int]()
 
     def visit(key: str, part: Any, depth: int) -> None:
         if not isinstance(part, Mapping | list | tuple) or id(part) in seen or depth > MAX_NESTING:
@@ -80,7 +81,8 @@ def choose(
     content: Mapping[Any, Any], key: str | None, name: str, containers: Sequence[str] = CONTAINERS
 ) -> tuple[Weights, Choice | None]:
     """The set under `key`, or else under the first of the containers; and the choice, if there was one to make."""
-    sets, usual = find_sets(content), _usual_key(content, containers)
+    sets = find_sets(content)
+    usual = _usual_key(content, containers)
     if not sets:
         keys = ", ".join(map(str, list(content)[:8])) or "none"
         raise InputError(f"{name} holds no weights. Its keys: {keys}.")

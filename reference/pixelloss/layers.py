@@ -48,7 +48,8 @@ class CausalAttention(nn.Module):
         super().__init__()
         if num_heads < 1 or dim % num_heads:
             raise InputError(f"num_heads is {num_heads}, which does not divide the width {dim}.")
-        self.num_heads, self.head_dim = num_heads, dim // num_heads
+        self.num_heads = num_heads
+        self.head_dim = dim // num_heads
         self.scale = self.head_dim**-0.5
         self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias)
         self.q_norm = norm_layer(self.head_dim) if qk_norm else nn.Identity()

@@ -34,7 +34,8 @@ class RecipeModule(nn.Module):
 
     def __init__(self, module: nn.Module, recipe: Recipe) -> None:
         super().__init__()
-        self.module, self.recipe = module, recipe
+        self.module = module
+        self.recipe = recipe
         # Distinct, and above 1 where that is allowed, so that each axis can be told from the others.
         self.sizes = {axis: min(max(least, 2 + i), most) for i, (axis, (least, most)) in enumerate(recipe.axes.items())}
 
@@ -57,7 +58,8 @@ class RecipeModule(nn.Module):
             return {name: x.cpu() for name, x in self.recipe.inputs(self.module, **self.sizes | sizes).items()}
 
     def check(self) -> None:
-        recipe, inputs = self.recipe, self.example()
+        recipe = self.recipe
+        inputs = self.example()
         with torch.no_grad():
             results = self(*inputs.values())
         if len(results) != len(recipe.outputs):

@@ -102,7 +102,8 @@ class TimmLoader(Loader):
         if source.preset:
             raise InputError("timm takes --set architecture=NAME or --config, but no --preset.")
         require_known(source.settings, ["architecture"], "setting")
-        given, origin = source.checkpoint, "the module"
+        given = source.checkpoint
+        origin = "the module"
         if not isinstance(given, nn.Module) and not Path(given).exists() and Path(given).suffix not in SUFFIXES:
             given, origin = self._pretrained(str(given)), f"timm's {given}"
         checkpoint = open_checkpoint(Source(given, key=source.key), EMA_FIRST)

@@ -145,7 +145,7 @@ class WaveNetConfig:
 
     @property
     def mu(self) -> int:
-        return self.quantize_channels - (self.family != "r9y9-0.1")
+        return self.quantize_channels if self.family == "r9y9-0.1" else self.quantize_channels - 1
 
     @property
     def first_draw(self) -> int:

@@ -87,7 +87,8 @@ class WaveNetLoader(ConfiguredLoader):
 
         if vocoder := section("VOCODER"):
             values = {ours: vocoder[theirs] for theirs, ours in AMPHION_KEYS.items() if theirs in vocoder}
-            if (scalar := str(vocoder.get("SCALAR_INPUT")).lower()) in ("true", "false"):
+            scalar = str(vocoder.get("SCALAR_INPUT")).lower()
+            if scalar in ("true", "false"):
                 values["input_type"] = "raw" if scalar == "true" else "mulaw-quantize"
             rates = {key: value for key, value in section("preprocess").items() if key in ("sample_rate", "hop_size")}
             return values | rates | {"family": "amphion"}
@@ -104,7 +105,8 @@ class WaveNetLoader(ConfiguredLoader):
         return R9Y9_DEFAULTS if "input_type" in config and "family" not in config else {}
 
     def configure(self, weights: Weights, given: Given, name: str) -> dict[str, Any]:
-        sizes, values = measure(weights, name), given.values
+        sizes = measure(weights, name)
+        values = given.values
         in_channels = sizes.pop("in_channels")
         scales = values.get("upsample_scales", sizes["upsample_scales"])
         if values.get("hop_size") not in (None, math.prod(scales)):

@@ -20,12 +20,19 @@ class WaveNet(nn.Module):
         super().__init__()
         self.cfg = cfg
         self.config = config = cfg if isinstance(cfg, WaveNetConfig) else WaveNetConfig.from_amphion(cfg)
-        self.scalar_input, self.out_channels = config.scalar_input, config.out_channels
-        self.layers, self.stacks, self.kernel_size = config.layers, config.stacks, config.kernel_size
-        self.cin_channels, self.mel_frame_pad = config.cin_channels, config.cin_pad
-        self.upsample_scales, self.receptive_field = config.upsample_scales, config.receptive_field
-        self.residual_channels, self.gate_channels = config.residual_channels, config.gate_channels
-        self.skip_out_channels, self.dropout = config.skip_out_channels, config.dropout
+        self.scalar_input = config.scalar_input
+        self.out_channels = config.out_channels
+        self.layers = config.layers
+        self.stacks = config.stacks
+        self.kernel_size = config.kernel_size
+        self.cin_channels = config.cin_channels
+        self.mel_frame_pad = config.cin_pad
+        self.upsample_scales = config.upsample_scales
+        self.receptive_field = config.receptive_field
+        self.residual_channels = config.residual_channels
+        self.gate_channels = config.gate_channels
+        self.skip_out_channels = config.skip_out_channels
+        self.dropout = config.dropout
 
         skip = config.skip_out_channels
         self.first_conv = Conv1d1x1(config.in_channels, config.residual_channels)
@@ -57,7 +64,8 @@ class WaveNet(nn.Module):
 
     def forward(self, x: Tensor, mel: Tensor, softmax: bool = False, speaker: Tensor | None = None) -> Tensor:
         """x (batch, channels, frames * hop), mel (batch, bands, frames + 2 * pad) -> (batch, out, frames * hop)."""
-        c, g = self.upsample(mel), self._speaker_vectors(speaker)
+        c = self.upsample(mel)
+        g = self._speaker_vectors(speaker)
         if c.size(-1) != x.size(-1):
             raise InputError(f"The mel covers {c.size(-1)} samples, but x has {x.size(-1)}.")
         logits = self._network(x, c, None if g is None else g[:, :, None], step=False)
@@ -76,7 +84,8 @@ class WaveNet(nn.Module):
     @torch.no_grad()
     def draw(self, mel: Tensor, noise: Tensor, speaker: Tensor | None = None) -> Tensor:
         """Raw draws (batch, time), one at a time, from mel (batch, bands, frames) and noise (batch, time, 2)."""
-        c, g = self.upsample(self.pad_mel(mel)), self._speaker_vectors(speaker)
+        c = self.upsample(self.pad_mel(mel))
+        g = self._speaker_vectors(speaker)
         draws = [mel.new_full((mel.size(0),), self.config.first_draw)]
         self.clear_buffer()
         for t in range(c.size(-1)):

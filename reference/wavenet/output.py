@@ -19,7 +19,8 @@ def class_logits(config: WaveNetConfig, logits: Tensor) -> Tensor:
 def components(config: WaveNetConfig, logits: Tensor) -> tuple[Tensor, Tensor]:
     """The means and floored log-scales of a scalar output."""
     count = max(config.out_channels // 3, 1)
-    means, log_scales = logits[..., -2 * count : -count], logits[..., -count:]
+    means = logits[..., -2 * count : -count]
+    log_scales = logits[..., -count:]
     return means, log_scales if config.log_scale_min is None else log_scales.clamp(min=config.log_scale_min)
 
 

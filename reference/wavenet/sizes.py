@@ -18,7 +18,8 @@ def measure(weights: Weights, name: str) -> dict[str, Any]:
         return tuple(tensor.shape)
 
     def numbered(prefix: str) -> list[int]:
-        return sorted({int(found[1]) for key in weights if (found := re.match(rf"{prefix}\.(\d+)\.", key))})
+        matches = (re.match(rf"{prefix}\.(\d+)\.", key) for key in weights)
+        return sorted({int(match[1]) for match in matches if match})
 
     def has(prefix: str) -> bool:
         return any(key.startswith(prefix) for key in weights)

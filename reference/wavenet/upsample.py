@@ -67,7 +67,8 @@ class TransposedStage(WeightNormed):
 
     def __init__(self, scale: int, bands: int) -> None:
         super().__init__(torch.full((1, 1, bands, scale), 1 / bands), 1)
-        self.scale, self.bands = scale, bands
+        self.scale = scale
+        self.bands = bands
 
     def forward(self, c: Tensor) -> Tensor:
         return F.conv_transpose2d(c, self.kernel(), self.bias, stride=(1, self.scale), padding=(self.bands // 2, 0))

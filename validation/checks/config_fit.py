@@ -22,7 +22,8 @@ FEWEST_BLOCKS = 32  # to say that a target does not belong to its inputs
 
 
 def check_config(search: Search, config: Config) -> Outcome:
-    scorer, own = search.scorer, search.trial(config)
+    scorer = search.scorer
+    own = search.trial(config)
     # First with the model left as sure of itself as it is, and then with every setting free.
     structural = search.descend(own, frozen=scorer.settings_of_certainty)
     cheapest = search.descend(structural)
@@ -34,7 +35,8 @@ def check_config(search: Search, config: Config) -> Outcome:
     best = _credible(search, own, structural, cheapest)
     if best is not own:
         return _advice(search, own, best, figure)
-    misfit, entropy = search.misfit(own.scores), float(torch.cat([score.entropy for score in own.scores]).mean())
+    misfit = search.misfit(own.scores)
+    entropy = float(torch.cat([score.entropy for score in own.scores]).mean())
     figure += f"; a good figure is within {CLOSE_FIT} of the {entropy:.2f} that the model expects"
     if misfit > LOOSEST_FIT:
         detail = f"{figure}, and no config comes near that. Check how the {scorer.input_word} was made"
@@ -46,7 +48,9 @@ def check_config(search: Search, config: Config) -> Outcome:
 
 
 def _fault_of_data(search: Search, index: int, own: Trial, cheapest: Trial) -> str | None:
-    scorer, sample, score = search.scorer, search.samples[index], cheapest.scores[index]
+    scorer = search.scorer
+    sample = search.samples[index]
+    score = cheapest.scores[index]
     if search.misfit([score]) <= CLOSE_FIT:  # only the right inputs let a model foresee each block so well
         return None
 

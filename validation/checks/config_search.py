@@ -13,9 +13,9 @@ from genexport.validation.checks.scoring import Config, Samples, Score, Scorer
 LEAST_SAVING = 0.02
 LEAST_ERRORS = 3.0
 # No block counts for more bits per item than this, or a few would decide the result and swell its uncertainty.
-MOST_BLOCK_SAVING = 2.0
+MAX_BLOCK_SAVING = 2.0
 FINALISTS = 2  # of the configs that do best on the brief excerpt, to be scored on all the data
-MOST_CHANGES = 5
+MAX_CHANGES = 5
 
 
 class Trial(NamedTuple):
@@ -36,7 +36,8 @@ class Trial(NamedTuple):
 
 class Search:
     def __init__(self, scorer: Scorer, samples: Samples, build: Callable[[Config], nn.Module]) -> None:
-        self.scorer, self.build = scorer, build
+        self.scorer = scorer
+        self.build = build
         self.samples = [scorer.excerpt(sample, brief=False) for sample in samples]
         self.brief = scorer.excerpt(max(self.samples, key=lambda sample: sample.inputs.size), brief=True)
         self.brief_costs: dict[str, float] = {}
@@ -52,7 +53,7 @@ class Search:
     def descend(self, start: Trial, frozen: Collection[str] = ()) -> Trial:
         """Changes one setting at a time, for as long as that clearly helps."""
         best = start
-        for _ in range(MOST_CHANGES):
+        for _ in range(MAX_CHANGES):
             changes = [change for change in self.scorer.rivals(best.config) if change.keys().isdisjoint(frozen)]
             configs = sorted(({**best.config, **change} for change in changes), key=self._brief_cost)
             leaders = [config for config in configs if self._brief_cost(config) < self._brief_cost(best.config)]
@@ -67,7 +68,7 @@ class Search:
         return torch.stack([block.mean() for block in values.split(self.scorer.block)])
 
     def saves(self, before: Tensor, after: Tensor, least: float = LEAST_SAVING) -> bool:
-        saved = self.blocks(before - after).clamp(-MOST_BLOCK_SAVING, MOST_BLOCK_SAVING)
+        saved = self.blocks(before - after).clamp(-MAX_BLOCK_SAVING, MAX_BLOCK_SAVING)
         if len(saved) < 2:
             return False
         return float(saved.mean()) > max(least, LEAST_ERRORS * float(saved.std()) / len(saved) ** 0.5)

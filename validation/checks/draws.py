@@ -27,7 +27,8 @@ def check_choices(
     expected = pick(probabilities, uniform)
     near = (choices >= pick(probabilities, uniform - slack)) & (choices <= pick(probabilities, uniform + slack))
     differs = choices != expected
-    if (bad := differs & ~(near | doubtful)).any():
+    bad = differs & ~(near | doubtful)
+    if bad.any():
         where = first_true(bad[..., 0], axes)
         at = tuple(where[axis] for axis in axes)
         detail = (

@@ -95,4 +95,6 @@ class Suite(ABC):
     def tensor(self, x: Any, model: nn.Module | None = None) -> Tensor:
         """On the eager device; floats in the model's precision, by default float64."""
         y = torch.as_tensor(x.copy() if isinstance(x, np.ndarray) else x, device=self.device)
-        return y.to(torch.float32 if model is self.single else torch.float64) if y.is_floating_point() else y
+        if not y.is_floating_point():
+            return y
+        return y.to(torch.float32 if model is self.single else torch.float64)

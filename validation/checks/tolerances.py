@@ -87,7 +87,8 @@ def graded_tolerances(name: str, singles: Sequence[Tensor], doubles: Sequence[Te
         return values.new_zeros(count).scatter_reduce(0, grades, values, "amax").cummax(0).values[FAR_LARGER:]
 
     own_error = largest_up_to_each_grade(distance(single, double).nan_to_num(torch.inf, posinf=torch.inf))
-    peak, present = largest_up_to_each_grade(sizes), grades.unique()
+    peak = largest_up_to_each_grade(sizes)
+    present = grades.unique()
     allowed = torch.zeros_like(peak)
     allowed[present] = _bounded(name, own_error[present], peak[present], peak[present])
     parts = allowed[grades].split([y.numel() for y in doubles])

@@ -13,13 +13,15 @@ BRIEF_ROWS = 1024
 
 
 class PixelLossScorer(Scorer):
-    item, input_word = "channel", "condition"
+    item = "channel"
+    input_word = "condition"
     block = 3 * 16
 
     def score(self, eager: Any, sample: Sample) -> Score:
         ids = torch.tensor(sample.target, device=self.device)
         log_probs = eager.logits(ids, torch.tensor(sample.inputs, device=self.device)).double().log_softmax(-1)
-        cost, entropy = -log_probs.gather(-1, ids[..., None]), torch.special.entr(log_probs.exp()).sum(-1)
+        cost = -log_probs.gather(-1, ids[..., None])
+        entropy = torch.special.entr(log_probs.exp()).sum(-1)
         return Score(cost.flatten() / math.log(2), entropy.flatten() / math.log(2))
 
     def excerpt(self, sample: Sample, brief: bool) -> Sample:

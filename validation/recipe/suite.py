@@ -158,7 +158,8 @@ class RecipeSuite(Suite):
         return self._judge(driver.precision, cases, actual, "step", f"{ROLLOUT_STEPS} steps")
 
     def _repeat(self, driver: RecipeDriver) -> Outcome:
-        a, b = self._example("a"), self._example("b")
+        a = self._example("a")
+        b = self._example("b")
         first, _, again = (driver.run(inputs) for inputs in (a, b, a))
         outcomes = []
         for name in first:

@@ -64,7 +64,8 @@ def chart(shown: ErrorChart) -> dict[str, Any]:
     stretches = np.array_split(np.arange(len(errors)), min(len(errors), CHART_POINTS))
     draws = [stretch[shares[stretch].argmax()] for stretch in stretches]
     decades = np.log10([errors[draws], tolerances[draws]])
-    low, high = np.floor(decades.min()), np.floor(decades.max()) + 1
+    low = np.floor(decades.min())
+    high = np.floor(decades.max()) + 1
 
     xs = np.linspace(0, CHART_WIDTH, len(draws))
     error_line, tolerance_line = (

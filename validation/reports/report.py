@@ -50,7 +50,8 @@ class Report:
 
     def _kinds_not_run(self) -> set[tuple[str, str]]:
         """The formats and precisions of which no variant could be opened."""
-        unopened, opened = set(), set()
+        unopened = set()
+        opened = set()
         for check in self.checks:
             key = check.subject.key
             if key and check.name == EXECUTION:

@@ -46,7 +46,8 @@ def _recording_of(mel: np.ndarray, mel_path: Path, path: Path, config: Mapping[s
             f"{path} is named like r9y9's training targets, which have the gain, pre-emphasis or companding applied.\n"
             f"Give the recording itself."
         )
-    audio, hop = _read_recording(path, config), int(np.prod(config["upsample_scales"]))
+    audio = _read_recording(path, config)
+    hop = int(np.prod(config["upsample_scales"]))
     shortfall = mel.shape[1] * hop - len(audio)
     if abs(shortfall) > MAX_PADDING_FRAMES * hop or len(audio) < hop:
         raise InputError(f"{path} has {len(audio):,} samples, but {mel_path} covers {mel.shape[1] * hop:,}.")
@@ -58,7 +59,8 @@ def _recording_of(mel: np.ndarray, mel_path: Path, path: Path, config: Mapping[s
 def _read_recording(path: Path, config: Mapping[str, Any]) -> np.ndarray:
 
     if path.suffix.lower() in ARRAY_SUFFIXES:
-        audio, rate = read_array(path, ("audio", "wav")).squeeze(), config["sample_rate"]
+        audio = read_array(path, ("audio", "wav")).squeeze()
+        rate = config["sample_rate"]
     else:
         try:
             audio, rate = soundfile.read(path, dtype="float32")

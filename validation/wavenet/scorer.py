@@ -23,7 +23,7 @@ from genexport.validation.wavenet.measures import PCM_STEP, teacher_inputs
 MAX_USER_SAMPLES = 2**16  # of each of the user's files
 BRIEF_SAMPLES = 2**13
 AUDIBLE = 2.5 * PCM_STEP  # above dither
-MOST_BITS = 24  # for one sample, so that a click cannot outweigh a sentence
+MAX_BITS = 24  # for one sample, so that a click cannot outweigh a sentence
 SHIFTS = (-3072, -1024, 1024, 3072)  # in samples; a mel's window is about 1,024 long
 # Those that upstream uses. With a free choice, any voice unlike the training data would find a gain that suits it.
 GAINS = (0.55, 1.0)
@@ -31,7 +31,8 @@ LOG_SCALE_FLOORS = (math.log(1e-14), -16.0, -9.0, -7.0)  # upstream's presets, a
 
 
 class WaveNetScorer(Scorer):
-    item, input_word = "sample", "mel"
+    item = "sample"
+    input_word = "mel"
     block = 256
     settings_of_certainty = frozenset({"global_gain_scale", "output_distribution", "log_scale_min"})
     other_causes: ClassVar[Mapping[str, str]] = {
@@ -43,9 +44,11 @@ class WaveNetScorer(Scorer):
         self.config = config
 
     def score(self, eager: Any, sample: Sample) -> Score:
-        config, audio = eager.config, torch.tensor(sample.target, dtype=torch.float64, device=self.device)
+        config = eager.config
+        audio = torch.tensor(sample.target, dtype=torch.float64, device=self.device)
         signal = output.emphasise(config, audio)
-        mel, draws = torch.tensor(sample.inputs, device=self.device), output.encode(config, signal).float()
+        mel = torch.tensor(sample.inputs, device=self.device)
+        draws = output.encode(config, signal).float()
         speaker = None if sample.label is None else torch.tensor([sample.label], device=self.device)
         logits = eager(*teacher_inputs(eager, mel, draws), speaker=speaker)[0].T.double()
         # A mixture's entropy has no formula, so the model draws a sample of its own at each step.
@@ -68,7 +71,8 @@ class WaveNetScorer(Scorer):
         loudness = np.abs(sample.target[: frames * hop]).reshape(frames, hop).mean(1, dtype=np.float64) ** 0.5
         totals = np.concatenate([[0.0], loudness.cumsum()])
         first = int((totals[kept:] - totals[:-kept]).argmax())
-        mel, audio = sample.inputs[:, first : first + kept], sample.target[first * hop : (first + kept) * hop]
+        mel = sample.inputs[:, first : first + kept]
+        audio = sample.target[first * hop : (first + kept) * hop]
         if np.abs(audio).max() < AUDIBLE:
             raise InputError(f"The recording for {sample.name} is silent, so it cannot test a config.")
         return sample._replace(inputs=mel, target=audio)
@@ -114,7 +118,8 @@ def _codings(config: Config) -> Iterator[Config]:
 def _bits(config: WaveNetConfig, logits: Tensor, signal: Tensor) -> Tensor:
     """Of the 16-bit step of the recording around each value of its emphasised signal (samples,)."""
     half_step = config.gain * PCM_STEP / 2
-    low, high = output.compand(config, signal - half_step), output.compand(config, signal + half_step)
+    low = output.compand(config, signal - half_step)
+    high = output.compand(config, signal + half_step)
     weights = output.class_logits(config, logits).log_softmax(-1)
     if config.scalar_input:
         means, log_scales = output.components(config, logits)
@@ -127,6 +132,6 @@ def _bits(config: WaveNetConfig, logits: Tensor, signal: Tensor) -> Tensor:
     else:  # a class's probability is spread evenly over its width, which is 2 / mu
         of_class = weights.gather(-1, output.encode(config, signal).long()[:, None])[:, 0]
         log_probs = of_class + ((high - low) * config.mu / 2).clamp(max=1.0).log()
-    bits: Tensor = (-log_probs / math.log(2)).nan_to_num(MOST_BITS).clamp(max=MOST_BITS)
+    bits: Tensor = (-log_probs / math.log(2)).nan_to_num(MAX_BITS).clamp(max=MAX_BITS)
     # The model cannot make what lies beyond its range, or a large gain would make a recording cheap by clipping it.
-    return bits.masked_fill(signal.abs() > 1 + half_step, MOST_BITS)
+    return bits.masked_fill(signal.abs() > 1 + half_step, MAX_BITS)

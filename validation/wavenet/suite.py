@@ -214,7 +214,8 @@ class WaveNetSuite(Suite):
         return worst([replace(outcome, inputs=takes[0].arrays())], summary)
 
     def _repeat(self, driver: WaveNetDriver) -> Outcome:
-        a, b = self._take("a", 100), self._take("b", 100)
+        a = self._take("a", 100)
+        b = self._take("b", 100)
         first, _, again = (self._alone(driver, take) for take in (a, b, a))
         return worst([self._same("audio at the second run", again, first, a)], "A, B, A gives the same A")
 

@@ -37,7 +37,8 @@ class IntegerMatMul(nn.Module):
     def __init__(self, matmul: Int8MatMul) -> None:
         super().__init__()
         self.matmul = matmul
-        self.levels, self.scales = matmul.levels[0, : matmul.inputs], matmul.scales[0, 0]
+        self.levels = matmul.levels[0, : matmul.inputs]
+        self.scales = matmul.scales[0, 0]
 
     def forward(self, x: Value) -> Value:
         if self.matmul.rows is Rows.BOUNDED:
@@ -48,7 +49,8 @@ class IntegerMatMul(nn.Module):
 
     def _of_bounded(self, x: Value) -> Value:
         # Unsigned, since x86 multiplies those by signed weights ten times as fast.
-        node, grid = x.scope.node, (np.array(1 / MAX_LEVEL, np.float32), np.array(ZERO_POINT, np.uint8))
+        node = x.scope.node
+        grid = (np.array(1 / MAX_LEVEL, np.float32), np.array(ZERO_POINT, np.uint8))
         rows = node("DequantizeLinear", node("QuantizeLinear", x, *grid), *grid)
         weight = node("DequantizeLinear", self.levels, self.scales, np.zeros(len(self.scales), np.int8), axis=1)
         return x.then(node("MatMul", rows, weight), self.matmul(x.example))

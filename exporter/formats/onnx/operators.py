@@ -144,11 +144,14 @@ def getitem(scope: Scope, x: Value, index: Any) -> str:
     """One whole number, or slices around at most one ellipsis."""
     if type(index) is int:
         return scope.node("Gather", x, _number(index, torch.int64))
-    items, cuts = index if isinstance(index, tuple) else (index,), list[slice]()
+    items = index if isinstance(index, tuple) else (index,)
+    cuts = list[slice]()
     for item in items:
         _require(item is Ellipsis or isinstance(item, slice), "an index that is not a slice")
         cuts += [slice(None)] * (x.example.dim() + 1 - len(items)) if item is Ellipsis else [item]
-    axes = {axis: cut for axis, cut in enumerate(cuts) if not (cut.start is cut.stop is cut.step is None)}
+    axes = {
+        axis: cut for axis, cut in enumerate(cuts) if any(part is not None for part in (cut.start, cut.stop, cut.step))
+    }
     if not axes:
         return x.name
     starts = scope.integers([0 if cut.start is None else cut.start for cut in axes.values()])
@@ -172,7 +175,8 @@ def reshape(scope: Scope, x: Value, *shape: Any) -> str:
 
 def flatten(scope: Scope, x: Value, start_dim: int = 0, end_dim: int = -1) -> str:
     rank = x.example.dim()
-    first, last = start_dim % rank, end_dim % rank
+    first = start_dim % rank
+    last = end_dim % rank
     if (first, last) == (0, rank - 2):
         return scope.node("Flatten", x, axis=rank - 1)
     shape = scope.integers([0] * first + [-1])  # a 0 keeps that axis
@@ -186,7 +190,10 @@ def permute(scope: Scope, x: Value, *order: Any) -> str:
 
 
 def pad(scope: Scope, x: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> str:
-    before, after = ([0] * (x.example.dim() - len(pad) // 2) + list(pad[side::2])[::-1] for side in (0, 1))
+    # PyTorch gives (before, after) for the last axes, the last first. ONNX wants every before, then every after.
+    unpadded = [0] * (x.example.dim() - len(pad) // 2)
+    before = unpadded + list(pad[0::2])[::-1]
+    after = unpadded + list(pad[1::2])[::-1]
     amounts = scope.integers(before + after)
     if mode == "constant":
         return scope.node("Pad", x, amounts, _number(value or 0, x.dtype))

@@ -55,7 +55,8 @@ def export_command(
         int, Option(help="For a format with fixed limits: the largest batch in one run. More is split.")
     ] = DEFAULT_MAX_BATCH,
     device: Annotated[
-        str, Option(help="auto, cpu or cuda: where it is validated. Code for one device is for the CPU unless cuda.")
+        str,
+        Option(help="auto, cpu or cuda: where to validate. A format that compiles for either takes cpu unless told."),
     ] = "auto",
     **options: Any,
 ) -> None:

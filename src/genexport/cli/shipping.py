@@ -35,7 +35,9 @@ def build_command(
     sums_file = Output(folder / "SHA256SUMS", CHECKSUMS, derived=True)
     prepare_outputs([junit_file, sums_file], [project], force)
 
-    reports, statuses, whole_entries = [], [], []
+    reports = []
+    statuses = []
+    whole_entries = []
     for entry in entries:
         failed = False
         with activity() as progress:

@@ -53,14 +53,16 @@ def validate_command(
         (html, kinds.HTML_REPORT, page.html),
         (markdown, kinds.MARKDOWN_REPORT, render.markdown),
     ]
-    inputs, targets = inputs or [], targets or []
+    inputs = inputs or []
+    targets = targets or []
     prepare_outputs([Output(path, kind) for path, kind, _ in report_files if path], inputs + targets)
 
     from genexport.validation.reports.report import Report
     from genexport.workflows.project_file import recipe_for
     from genexport.workflows.validate import validate
 
-    reports, statuses = [], []
+    reports = []
+    statuses = []
     for folder in folders:
         try:
             with activity() as progress:

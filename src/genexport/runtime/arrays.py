@@ -27,6 +27,7 @@ class Arrays:
     def __init__(self, example: object, session_device: str) -> None:
         self.caller_device = getattr(example, "device", None) if is_tensor(example) else None
         stays = session_device == "cuda" and str(self.caller_device).startswith("cuda")
+        # The array library, NumPy or torch. Only calls that mean the same in both are made through it.
         self.xp = namespace(example) if stays else np
         self.device: object = self.caller_device if stays else "cpu"
         self.float32 = self.xp.float32 if stays else np.dtype(np.float32)

@@ -50,7 +50,8 @@ def by_preference(artifacts: list[Artifact]) -> list[Artifact]:
 
 def without_failed(bundle: Bundle, artifacts: list[Artifact], devices: Sequence[str]) -> list[Artifact]:
     """Those that can be trusted on one of the devices. A warning names each failure; if none is left, an error does."""
-    trusted, reasons = [], []
+    trusted = []
+    reasons = []
     for artifact in artifacts:
         failures_by_device = [artifact.validation.failures_against(device) for device in devices]
         if not all(failures_by_device):

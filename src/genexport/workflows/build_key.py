@@ -22,7 +22,8 @@ REMEMBERED_SIZE = 2**27  # the hash of a larger checkpoint is kept until the fil
 def build_key(entry: Entry, hashes: list[str], format: str, precision: str) -> str:
     """Changes with anything that can change the artifact, and not with where the files are."""
     model, recipe = identify(entry.model)
-    model_row, format_row = model_named(model), format_named(format)
+    model_row = model_named(model)
+    format_row = format_named(format)
     ingredients = {
         "files": hashes,
         "model": [model, recipe],

@@ -34,7 +34,8 @@ def findings() -> Iterator[Finding]:
 def _try_format(format: str, options: dict[str, Any]) -> Iterator[Finding]:
     row = FORMATS[format]
     title = " ".join([format, *(f"{flag_of(name)} {value}" for name, value in options.items())])
-    content, details = None, options
+    content = None
+    details = options
     try:
         content, details = _write(format, options)
         yield Finding(title, "export", "yes" if content else NOT_TRIED)

@@ -43,7 +43,8 @@ def updated_record(artifact: Artifact, checks: Sequence[Check], eager_device: st
             record.on(device).eager_device = record.on(device).eager_device or eager_device
 
     for check in checks:
-        name, device = _recorded_name(check), _recorded_device(check)
+        name = _recorded_name(check)
+        device = _recorded_device(check)
         on_device = record.on(device)
         if check.status is Status.FAILED:
             on_device.failures[name] = Failure(name, device, check.detail, check.outcome.blames_data)

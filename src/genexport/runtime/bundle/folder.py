@@ -72,8 +72,10 @@ class Bundle:
 
     def faults(self, names: Iterable[str] | None = None) -> dict[str, str]:
         """What is wrong with each file that is not as it was written. By default all files are checked."""
+        if names is None:
+            names = self.manifest.files
         faults = {}
-        for name in self.manifest.files if names is None else names:
+        for name in names:
             if not self.path(name).is_file():
                 faults[name] = MISSING
             elif sha256(self.path(name)) != self.manifest.files[name]:

@@ -129,7 +129,8 @@ def require_signatures(found: Mapping[str, Signature], expected: Mapping[str, Si
     require(found.keys() == expected.keys(), "the list of graphs", list(found), ", ".join(expected))
     for graph, signature in expected.items():
         for part, wanted in vars(signature).items():
-            if (actual := getattr(found[graph], part)) != wanted:
+            actual = getattr(found[graph], part)
+            if actual != wanted:
                 raise ValueError(
                     f"the {graph} graph has the {part} {_shown(actual)}, but the config gives {_shown(wanted)}"
                 )

@@ -35,7 +35,8 @@ def prepare_outputs(outputs: Sequence[Output], inputs: Iterable[Path] = (), forc
             raise InputError(f"{output.path} is a folder; a file name is needed.")
         if status and not stat.S_ISREG(status.st_mode):  # a device or a pipe is written to, and never replaced
             continue
-        if (target := real_path(output.path)) in written:
+        target = real_path(output.path)
+        if target in written:
             raise InputError(f"Two outputs would both be written to {output.path}.\nGive each its own name.")
         written.add(target)
         if status and _identity(target) in read:

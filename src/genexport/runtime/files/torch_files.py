@@ -19,23 +19,28 @@ from torch import Tensor
 from genexport.errors import InputError, first_line
 
 CONFIG_KEY = "genexport_config"
+LIGHTNING_MODULES = (
+    "lightning.fabric.utilities.data",
+    "lightning_fabric.utilities.data",
+    "pytorch_lightning.utilities.parsing",
+    "lightning.pytorch.utilities.parsing",
+)
 
 
 def _harmless_types() -> list[Any]:
     """Plain data that training scripts save beside their weights."""
-    arrays = [np.float32(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
-    attribute_dicts = [f"lightning{joint}fabric.utilities.data" for joint in "._"]
-    attribute_dicts += ["pytorch_lightning.utilities.parsing", "lightning.pytorch.utilities.parsing"]
-    return [
-        argparse.Namespace,
-        np.ndarray,
-        np.dtype,
-        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
-        *((f, f"numpy.{core}.multiarray.{getattr(f, '__name__', '')}") for f in arrays for core in ("core", "_core")),
-        *((OrderedDict, f"{module}.AttributeDict") for module in attribute_dicts),
-        *((PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
-        *((PureWindowsPath, f"{module}.WindowsPath") for module in ("pathlib", "pathlib._local")),
-    ]
+    types: list[Any] = [argparse.Namespace, np.ndarray, np.dtype]
+    types += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
+    # The others are (what to call, the name that a pickle asks for).
+    scalar_builder = np.float32(0).__reduce__()[0]
+    array_builder = np.zeros(0).__reduce__()[0]
+    for builder in (scalar_builder, array_builder):
+        name = getattr(builder, "__name__", "")
+        types += [(builder, f"numpy.core.multiarray.{name}"), (builder, f"numpy._core.multiarray.{name}")]
+    types += [(OrderedDict, f"{module}.AttributeDict") for module in LIGHTNING_MODULES]
+    for module in ("pathlib", "pathlib._local"):
+        types += [(PurePosixPath, f"{module}.PosixPath"), (PureWindowsPath, f"{module}.WindowsPath")]
+    return types
 
 
 def read_torch_file(path: Path) -> Any:
@@ -69,7 +74,9 @@ def _diagnosis(path: Path, error: Exception) -> str:
         return "is a Git LFS pointer, not the checkpoint.\nFetch the real file with: git lfs pull"
     if start.startswith(b"<"):
         return "is an HTML page, not a checkpoint.\nDownload it again from the direct link."
-    if isinstance(error, pickle.UnpicklingError) and (wanted := re.search(r"GLOBAL (\S+)", str(error))):
+    # torch has no error types for these two causes, so its own words are all there is to go by.
+    wanted = re.search(r"GLOBAL (\S+)", str(error))
+    if isinstance(error, pickle.UnpicklingError) and wanted:
         return (
             f"is a pickle that wants to run code ({wanted[1]}), which genexport never does.\n"
             f"If you trust it, load it yourself and save only model.state_dict()."

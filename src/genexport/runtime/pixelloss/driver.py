@@ -18,7 +18,7 @@ from genexport.runtime.pixelloss.pixels import PIXEL_MEAN, PIXEL_STD
 from genexport.runtime.pixelloss.signatures import signatures
 
 CACHE_VALUES = 32_768  # rows times width whose activations stay in a core's cache
-LEAST_SHARE = 16  # rows that are worth waking another core for
+MIN_ROWS_PER_CORE = 16  # rows that are worth waking another core for
 GPU_ROWS = 65_536
 
 
@@ -30,7 +30,7 @@ class Draws(NamedTuple):
     log_probs: Array
 
 
-_DRAWN = itemgetter(*Draws._fields)
+_in_order_of_draws = itemgetter(*Draws._fields)
 
 
 class PixelLossDriver(Driver):
@@ -81,19 +81,26 @@ class PixelLossDriver(Driver):
         """`sample`, with each level and its log-probability."""
         arrays, cond = self._condition(cond_list)
         cfg = finite_setting(cfg, "cfg")
-        settings = (
-            (finite_setting(temperature, "temperature"),),
-            (cfg,),
-            (finite_setting(filter_threshold, "filter_threshold"),),
-        )
+        settings = [
+            finite_setting(temperature, "temperature"),
+            cfg,
+            finite_setting(filter_threshold, "filter_threshold"),
+        ]
         cond = branches(cond, cfg)
         pixels = cond.shape[1]
         if noise is None or seed is not None:
             noise = arrays.move(open_unit(generator(seed, noise).random((pixels, 3))))
         else:
-            require_noise(noise := arrays.floats(noise, "noise"), (pixels, 3), uniform_columns=3)
-        each = arrays.move(np.array(settings, np.float32).repeat(pixels, 1))
-        inputs = {"cond": cond, "noise": noise, "temperature": each[0], "cfg": each[1], "filter_threshold": each[2]}
+            noise = arrays.floats(noise, "noise")
+            require_noise(noise, (pixels, 3), uniform_columns=3)
+        per_pixel = arrays.move(np.array(settings, np.float32).repeat(pixels)).reshape(3, pixels)
+        inputs = {
+            "cond": cond,
+            "noise": noise,
+            "temperature": per_pixel[0],
+            "cfg": per_pixel[1],
+            "filter_threshold": per_pixel[2],
+        }
         return self.sample_rows(arrays, inputs)
 
     def sample_rows(self, arrays: Arrays, inputs: dict[str, Array]) -> Draws:
@@ -103,7 +110,7 @@ class PixelLossDriver(Driver):
             raise InputError(
                 "Sampling gave NaN: the conditions or settings are too large for this model and precision."
             )
-        return Draws(*map(arrays.returned, _DRAWN(outputs)))
+        return Draws(*map(arrays.returned, _in_order_of_draws(outputs)))
 
     def as_module(self) -> Any:
         """An nn.Module that replaces the head inside a FractalGen."""
@@ -112,7 +119,8 @@ class PixelLossDriver(Driver):
         return ExportedHead(self)
 
     def checked_conditions(self, cond: Array, arrays: Arrays) -> Array:
-        cond, channels = arrays.floats(cond, "The condition"), self.config["c_channels"]
+        cond = arrays.floats(cond, "The condition")
+        channels = self.config["c_channels"]
         if cond.ndim != 2 or cond.shape[1] != channels or not len(cond):
             raise InputError(
                 f"The condition has shape {tuple(cond.shape)}; expected (rows, {channels}), with at least one row."
@@ -133,7 +141,8 @@ class PixelLossDriver(Driver):
         target = target.reshape(-1, 3)
         mean, std = (arrays.move(np.array(values, np.float32)) for values in (PIXEL_MEAN, PIXEL_STD))
         levels = ((target * std + mean) * 255).round()
-        if (outside := (levels < 0) | (levels > 255)).any():
+        outside = (levels < 0) | (levels > 255)
+        if outside.any():
             raise InputError(
                 f"target holds a pixel of level {float(levels[outside][0]):g}, outside 0…255. "
                 f"Pixels are normalised: (level / 255 - mean) / std."
@@ -152,11 +161,12 @@ class PixelLossDriver(Driver):
         self, graph: str, arrays: Arrays, inputs: dict[str, Array], names: Sequence[str], rows_each: int
     ) -> dict[str, Array]:
         """At least the named outputs."""
-        session, batch = self.session(graph, one_core=True), inputs["cond"].shape[-2]
+        session = self.session(graph, one_core=True)
+        batch = inputs["cond"].shape[-2]
         rows = batch * rows_each
-        count = -(-rows // self._piece_rows)
-        if rows >= LEAST_SHARE * self.workers:
-            count += -count % self.workers
+        count = math.ceil(rows / self._piece_rows)
+        if rows >= MIN_ROWS_PER_CORE * self.workers:
+            count += -count % self.workers  # up to a multiple, so that every core gets as many
         if count == 1:
             return session.run(inputs)
 

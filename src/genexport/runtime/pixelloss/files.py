@@ -27,7 +27,8 @@ PIXEL_ARRAY = Kind("an array of pixel levels", rb"\x93NUMPY[^\n]*'\|u1'", our_st
 
 def read_conditions(path: Path, config: Mapping[str, Any]) -> np.ndarray:
     """(..., channels), left on disk where the format allows."""
-    cond, channels = read_array(path, ("cond", "conditions"), mapped=True), config["c_channels"]
+    cond = read_array(path, ("cond", "conditions"), mapped=True)
+    channels = config["c_channels"]
     if cond.shape[-1:] != (channels,) or not cond.size:
         raise InputError(f"{path} has shape {cond.shape}; expected rows of {channels} channels.")
     return cond

@@ -30,16 +30,15 @@ class PixelLossService(Service):
         }
         cond = branches(self.model.checked_conditions(request["cond"][0], HOST), settings["cfg"])
         noise = open_unit(generator(setting_of(request, "seed")).random((cond.shape[1], 3)))
-        return {name: np.full(len(noise), x, np.float32) for name, x in settings.items()} | {
-            "cond": cond,
-            "noise": noise,
-        }
+        per_pixel = {name: np.full(len(noise), value, np.float32) for name, value in settings.items()}
+        return {"cond": cond, "noise": noise, **per_pixel}
 
     def compute(self, jobs: Sequence[Any]) -> list[Named]:
         # An unguided request among guided ones is its own second branch, which changes nothing.
         count = max(len(job["cond"]) for job in jobs)
         inputs = {name: np.concatenate([job[name] for job in jobs]) for name in ("noise", *self.DEFAULTS)}
         inputs["cond"] = np.concatenate([job["cond"].repeat(count // len(job["cond"]), 0) for job in jobs], axis=1)
-        draws, ends = self.model.sample_rows(HOST, inputs), np.cumsum([len(job["noise"]) for job in jobs])[:-1]
+        draws = self.model.sample_rows(HOST, inputs)
+        ends = np.cumsum([len(job["noise"]) for job in jobs])[:-1]
         pairs = zip(np.split(draws.pixels, ends), np.split(draws.ids, ends), strict=True)
         return [{"pixels": pixels[None], "ids": ids[None]} for pixels, ids in pairs]

@@ -6,7 +6,8 @@ from genexport.runtime.pixelloss.pixels import PIXEL_LEVELS
 
 def signatures(channels: int, most_pixels: int) -> dict[str, Signature]:
     """By graph."""
-    batch, ids = Range(1, min(256, most_pixels), most_pixels), Port("ids", (BATCH, 3), "int64")
+    batch = Range(1, min(256, most_pixels), most_pixels)
+    ids = Port("ids", (BATCH, 3), "int64")
     predict = Signature(
         (Port("target", (BATCH, 3)), Port("cond", (BATCH, channels))),
         (Port("logits", (BATCH, 3, PIXEL_LEVELS)), ids, Port("loss", (BATCH,))),

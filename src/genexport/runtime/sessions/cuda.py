@@ -22,7 +22,8 @@ class DeviceArray:
 
 class CapturedGraph:
     def __init__(self, cuda: "Cuda", stream: int, enqueue: Callable[[], None]) -> None:
-        self.cuda, self.stream = cuda, stream
+        self.cuda = cuda
+        self.stream = stream
         cuda.call("cudaStreamBeginCapture", stream, cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
         try:
             enqueue()
@@ -63,7 +64,8 @@ class Cuda:
 
     def copy_rows(self, stream: int, to: tuple[int, int], source: tuple[int, int], width: int, rows: int) -> None:
         """`rows` runs of `width` bytes. Each side is an address and the distance between its runs."""
-        if to[1] == source[1] == width or rows == 1:
+        has_no_gaps = rows == 1 or (to[1] == width and source[1] == width)
+        if has_no_gaps:
             self.copy(stream, to[0], source[0], width * rows)
         else:
             self.call("cudaMemcpy2DAsync", *to, *source, width, rows, self.api.cudaMemcpyKind.cudaMemcpyDefault, stream)

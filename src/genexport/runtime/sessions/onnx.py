@@ -126,7 +126,8 @@ class OnnxSession(Session):
         held = [np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x for x in inputs.values()]
         for name, x in zip(inputs, held, strict=True):
             if name in tensors:
-                x, dtype = tensors[name], np.dtype(self.signature.input(name).dtype).type
+                x = tensors[name]
+                dtype = np.dtype(self.signature.input(name).dtype).type
                 binding.bind_input(name, x.device.type, x.device.index or 0, dtype, tuple(x.shape), x.data_ptr())
             elif isinstance(x, np.ndarray):
                 binding.bind_cpu_input(name, x)

@@ -32,8 +32,11 @@ class EngineRunner:
     """Moves arrays through an execution context, in pieces that fit its profile."""
 
     def __init__(self, cuda: Cuda, context: Any, signature: Signature) -> None:
-        self.cuda, self.context, self.signature = cuda, context, signature
-        self.stream, self.lock = cuda.new_stream(self), threading.Lock()
+        self.cuda = cuda
+        self.context = context
+        self.signature = signature
+        self.stream = cuda.new_stream(self)
+        self.lock = threading.Lock()
         self.sizes: dict[str, int] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.graphs: dict[int, CapturedGraph | None] = {}  # by the number of steps, for the present sizes
@@ -57,7 +60,8 @@ class EngineRunner:
         tensor = next((x for x in inputs.values() if is_tensor(x)), None)
         if tensor is not None:
             sys.modules["torch"].cuda.current_stream().synchronize()  # it may still be writing the inputs
-        batch, outputs = sizes.get(BATCH, 1), dict[str, Array]()
+        batch = sizes.get(BATCH, 1)
+        outputs = dict[str, Array]()
         most = signature.ranges[BATCH].most if BATCH in sizes else 1
         if batch > most and not all(BATCH in port.shape for port in signature.outputs):
             raise InputError(f"This engine takes up to {most} rows, and its outputs cannot be joined from pieces.")
@@ -74,7 +78,8 @@ class EngineRunner:
         return outputs
 
     def _run_rows(self, inputs: Named, outputs: Named, rows: range, steps: int) -> None:
-        signature, step = self.signature, 0
+        signature = self.signature
+        step = 0
         while step < steps:
             count = self.most_steps if step + self.most_steps <= steps else 1
             for port in signature.inputs:
@@ -98,7 +103,9 @@ class EngineRunner:
             graph.launch()
 
     def _enqueue(self, steps: int) -> None:
-        signature, copy, buffers = self.signature, self.cuda.copy, self.buffers
+        signature = self.signature
+        copy = self.cuda.copy
+        buffers = self.buffers
         for step in range(steps):
             for port in signature.inputs:
                 if queue := self.queues.get(port.name):
@@ -116,7 +123,8 @@ class EngineRunner:
 
     def _transfer(self, port: Port, array: Array, rows: range, step: int, steps: int, inward: bool) -> None:
         """Copy some rows and steps of a caller's array to or from our buffer."""
-        shape, queued = self.shapes[port.name], port.name in self.queues
+        shape = self.shapes[port.name]
+        queued = port.name in self.queues
         ours = (self.queues if queued else self.buffers)[port.name].address
         if BATCH in port.shape:
             axis = port.shape.index(BATCH)
@@ -156,12 +164,14 @@ class EngineRunner:
             if not least <= size <= most:
                 raise InputError(f"This engine takes {axis} from {least} to {most}, not {size}.")
         # A captured graph is only valid for as long as the context's shapes stay.
-        self.sizes, self.graphs = {}, {}
+        self.sizes = {}
+        self.graphs = {}
         shapes = {port.name: port.sized(sizes) for port in self.signature.inputs}
         for name, shape in shapes.items():
             self._require(self.context.set_input_shape(name, shape), f"take the shape {shape} for {name}")
         shapes |= {port.name: tuple(self.context.get_tensor_shape(port.name)) for port in self.signature.outputs}
-        self.sizes, self.shapes = sizes, shapes
+        self.sizes = sizes
+        self.shapes = shapes
 
     def _bytes(self, port: Port) -> int:
         return math.prod(self.shapes[port.name]) * np.dtype(port.dtype).itemsize

@@ -27,10 +27,12 @@ class TimmDriver(RecipeDriver):
             values = [number(value, f"a value of {key}", least, 1e6) for value in preprocessing[key]]
             require(len(values) in (1, size[0]), key, values, "one number, or one for each channel")
 
-        forward, classes = found["forward"], whole_number(config["num_classes"], "num_classes", least=0)
+        forward = found["forward"]
+        classes = whole_number(config["num_classes"], "num_classes", least=0)
         # Without a classifier, the output is features, whose shape the config does not give.
         logits = Port("logits", (BATCH, classes) if classes else forward.outputs[0].shape)
         expected = Signature((Port("image", (BATCH, *size)),), (logits,), forward.ranges, max_rows=forward.max_rows)
         require_signatures(found, {"forward": expected})
-        if (labels := config["labels"]) is not None:
+        labels = config["labels"]
+        if labels is not None:
             require(len(of_type(labels, "labels", list)) >= classes, "labels", labels, f"{classes} names")

@@ -30,7 +30,8 @@ def read_image(path: Path, config: Mapping[str, Any]) -> np.ndarray:
         )
     try:
         with Image.open(path) as file:
-            original, format = ImageOps.exif_transpose(file), file.format
+            original = ImageOps.exif_transpose(file)
+            format = file.format
             if format != "MPO" and getattr(file, "is_animated", False):  # a camera's MPO holds a preview too
                 warn(f"{path} holds several pictures; only the first is used.")
     except (OSError, ValueError, Image.DecompressionBombError) as error:

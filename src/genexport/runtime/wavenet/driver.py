@@ -21,8 +21,6 @@ MAX_UTTERANCES = 65_536
 ROWS_PER_WORKER = 32
 ROWS_PER_GPU = 256
 
-Progress = Callable[[int], object]
-
 
 class WaveNetDriver(Driver):
     main_graph = "generate"
@@ -44,16 +42,23 @@ class WaveNetDriver(Driver):
     def forward(self, x: Array, mel: Array, softmax: bool = False, speaker: Any = None) -> Array:
         """x (batch, channels, frames * hop), mel (batch, bands, frames + 2 * pad) -> (batch, out, frames * hop)."""
         arrays = self.arrays(x)
-        x, mel = arrays.floats(x, "x"), arrays.floats(mel, "The mel")
-        channels, bands = self.signatures["forward"].input("x").shape[2], self.config["cin_channels"]
+        x = arrays.floats(x, "x")
+        mel = arrays.floats(mel, "The mel")
+        channels = self.signatures["forward"].input("x").shape[2]
+        bands = self.config["cin_channels"]
         frames = mel.shape[2] - 2 * self.geometry.pad if mel.ndim == 3 else 0
         if frames < 1 or mel.shape[1] != bands or not len(mel):
             expected = f"(batch, {bands} bands, frames + {2 * self.geometry.pad})"
             raise InputError(f"The mel has shape {tuple(mel.shape)}; expected {expected}, with at least one frame.")
-        if tuple(x.shape) != (expected_x := (len(mel), channels, frames * self.hop_size)):
+        expected_x = (len(mel), channels, frames * self.hop_size)
+        if tuple(x.shape) != expected_x:
             raise InputError(f"x has shape {tuple(x.shape)}; for this mel it must be {expected_x}.")
         speakers = _one_each(speaker, len(mel), "speaker")
-        logits = teacher_forced(self, arrays, x, lambda i: self._conditioner(arrays, speakers[i]).whole(mel[i], True))
+
+        def conditioner_of(row: int) -> Conditioner:
+            return self._conditioner(arrays, speakers[row]).whole(mel[row], padded=True)
+
+        logits = teacher_forced(self, arrays, x, conditioner_of)
         if softmax:
             logits = arrays.xp.exp(logits - arrays.xp.amax(logits, axis=1, keepdims=True))
             logits /= logits.sum(axis=1, keepdims=True)
@@ -108,12 +113,15 @@ class WaveNetDriver(Driver):
             raise InputError(f"A batch holds at most {MAX_UTTERANCES:,} mels, not {count:,}.")
         if noise is not None and len(noise) != count:
             raise InputError(f"There are {count} mels but {len(noise)} noise arrays.")
-        arrays, utterances = self.arrays(mels[0] if count else None), []
-        seeds, speakers = _one_each(seed, count, "seed"), _one_each(speaker, count, "speaker")
+        arrays = self.arrays(mels[0] if count else None)
+        utterances = []
+        seeds = _one_each(seed, count, "seed")
+        speakers = _one_each(speaker, count, "speaker")
         for i in range(count):
             mel = self.checked_mel(mels[i], arrays, "The mel" if count == 1 else f"Mel {i}")
-            given = None if noise is None or noise[i] is None else arrays.floats(noise[i], "noise")
+            given = None if noise is None else noise[i]
             if given is not None:
+                given = arrays.floats(given, "noise")
                 require_noise(given, (mel.shape[1] * self.hop_size, 2), uniform_columns=1)
             conditioner = self._conditioner(arrays, speakers[i]).whole(mel)
             utterances.append(Utterance(i, conditioner, self._noise(arrays, seeds[i], given)))
@@ -124,7 +132,8 @@ class WaveNetDriver(Driver):
     ) -> Iterator[Rollout]:
         """`stream`, with each raw draw and its log-probability."""
         chunks = iter(chunks)
-        if (first := next(chunks, None)) is None:
+        first = next(chunks, None)
+        if first is None:
             raise InputError("The stream has no frames.")
         arrays = self.arrays(first)
         if noise is not None:
@@ -136,10 +145,17 @@ class WaveNetDriver(Driver):
         batch = self._batch([Utterance(0, conditioner, self._noise(arrays, seed, noise))], arrays, alone=True)
 
         def decided() -> Iterator[Rollout]:
-            while count := conditioner.ready - (0 if conditioner.closed else conditioner.ready % batch.stride):
+            """The audio that the frames so far decide."""
+            while True:
+                count = conditioner.ready
+                if not conditioner.closed:  # only an utterance's last call may stop within a stride
+                    count -= count % batch.stride
+                if count == 0:
+                    return
                 # The pieces grow, so that the first audio comes early even from one long chunk.
                 most = min(MAX_CALL_SAMPLES, max(conditioner.position // batch.stride, 1) * batch.stride)
-                yield Rollout(*map(arrays.returned, batch.advance(min(count, most))[0][1]))
+                ((_, piece),) = batch.advance(min(count, most))
+                yield Rollout(*map(arrays.returned, piece))
 
         for chunk in itertools.chain([first], chunks):
             mel = self.checked_mel(chunk, arrays, "A chunk of the mel", may_be_empty=True)
@@ -153,11 +169,16 @@ class WaveNetDriver(Driver):
         yield from decided()
 
     def parallel_pieces(
-        self, mel: Array, seed: int | None = None, speaker: Any = None, progress: Progress = lambda samples: None
+        self,
+        mel: Array,
+        seed: int | None = None,
+        speaker: Any = None,
+        progress: Callable[[int], object] = lambda samples: None,
     ) -> Iterator[Array]:
         """The audio of `generate(parallel=True)`, in order."""
         arrays = self.arrays(mel)
-        mel, speaker = self.checked_mel(mel, arrays, "The mel"), _one_each(speaker, 1, "speaker")[0]
+        mel = self.checked_mel(mel, arrays, "The mel")
+        speaker = _one_each(speaker, 1, "speaker")[0]
         seeds = generator(seed)
 
         def generated(spans: list[tuple[int, int]]) -> list[Array]:
@@ -166,6 +187,7 @@ class WaveNetDriver(Driver):
                 conditioner = self._conditioner(arrays, speaker).whole(mel)
                 conditioner.position = first
                 rows.append(Utterance(len(rows), conditioner, self._noise(arrays, int(seeds.integers(2**63))), last))
+            # Segments overlap, so each sample that is generated counts for a little less than one of the result.
             share = (spans[-1][1] - spans[0][0]) / sum(row.ready for row in rows)
             parts: list[list[Array]] = [[] for _ in rows]
             for index, piece in self._run(rows, arrays, primed=True):
@@ -177,11 +199,15 @@ class WaveNetDriver(Driver):
         return segments.joined(itertools.chain.from_iterable(map(generated, rounds)), arrays)
 
     def checked_mel(self, mel: Array, arrays: Arrays, name: str, may_be_empty: bool = False) -> Array:
-        mel, bands = arrays.floats(mel, name), self.config["cin_channels"]
+        mel = arrays.floats(mel, name)
+        bands = self.config["cin_channels"]
         shape = tuple(mel.shape)
         if mel.ndim != 2 or shape[0] != bands:
-            waveform = sum(size > 2 for size in shape) == 1 and bands not in shape
-            hint = " It looks like a waveform." if waveform else " Transpose it." if shape[1:] == (bands,) else ""
+            hint = ""
+            if sum(size > 2 for size in shape) == 1 and bands not in shape:
+                hint = " It looks like a waveform."
+            elif shape[1:] == (bands,):
+                hint = " Transpose it."
             raise InputError(f"{name} has shape {shape}; expected ({bands} bands, frames).{hint}")
         if not shape[1] and not may_be_empty:
             raise InputError(f"{name} has no frames.")
@@ -201,9 +227,8 @@ class WaveNetDriver(Driver):
 
     def _prime(self, batch: Batch) -> None:
         channels = int(self.signatures["forward"].input("x").shape[2])
-        batch.prime(
-            self.session("forward", one_core=True), channels, min(look_back(self.config), segments.MOST_PRIMING)
-        )
+        samples = min(look_back(self.config), segments.MAX_PRIMING)
+        batch.prime(self.session("forward", one_core=True), channels, samples)
 
     def _run(self, utterances: list[Utterance], arrays: Arrays, primed: bool = False) -> Iterator[tuple[int, Rollout]]:
         utterances = sorted(utterances, key=lambda utterance: -utterance.ready)
@@ -233,8 +258,9 @@ def require_speaker(config: Mapping[str, Any], speaker: Any) -> None:
 
 
 def _one_each(value: Any, count: int, name: str) -> list[Any]:
+    """A value that was given once for all the mels, or once for each, as a list."""
     if is_tensor(value) or isinstance(value, np.ndarray | np.generic):
-        value = (value.reshape(-1) if value.ndim else value).tolist()
+        value = value.reshape(-1).tolist() if value.ndim else value.item()
     if not isinstance(value, list | tuple | range):
         return [value] * count
     if len(value) != count:

@@ -18,23 +18,23 @@ def read_mel(path: Path, config: Mapping[str, Any], layout: str | None) -> np.nd
     """(bands, frames), float32 and finite."""
     if layout not in (None, *LAYOUTS):
         raise InputError(f"The layout is {' or '.join(LAYOUTS)}, not {layout!r}.")
-    mel, bands = read_array(path, MEL_NAMES), config["cin_channels"]
+    mel = read_array(path, MEL_NAMES)
+    bands = config["cin_channels"]
     shape = mel.shape
     while mel.ndim > 2 and len(mel) == 1:
         mel = mel[0]
     if not mel.size:
         raise InputError(f"{path} has no frames: its shape is {shape}.")
-    if mel.ndim == 1 or (mel.ndim == 2 and min(mel.shape) <= 2 and bands not in mel.shape and max(mel.shape) > 512):
+    like_channels_of_audio = mel.ndim == 2 and min(mel.shape) <= 2 and max(mel.shape) > 512 and bands not in mel.shape
+    if mel.ndim == 1 or like_channels_of_audio:
         raise InputError(f"{path} has shape {shape}, like a waveform; expected a mel of {bands} bands by frames.")
     if mel.ndim != 2:
         raise InputError(f"{path} has shape {shape}; expected one mel of {bands} bands by frames. Save each alone.")
-    fitting = [
-        name for name, size in zip(LAYOUTS, mel.shape[::-1], strict=True) if size == bands and layout in (None, name)
-    ]
+    bands_by_layout = {"frames-first": mel.shape[1], "bands-first": mel.shape[0]}
+    fitting = [name for name, size in bands_by_layout.items() if size == bands and layout in (None, name)]
     if not fitting:
-        raise InputError(
-            f"{path} has shape {shape}, but the model takes {bands} bands" + (f", {layout}." if layout else ".")
-        )
+        asked = f", {layout}" if layout else ""
+        raise InputError(f"{path} has shape {shape}, but the model takes {bands} bands{asked}.")
     if len(fitting) > 1 and bands > 1:
         raise InputError(
             f"{path} is square ({bands} × {bands}).\nSay which way it lies: --layout {' or '.join(LAYOUTS)}"
@@ -44,7 +44,10 @@ def read_mel(path: Path, config: Mapping[str, Any], layout: str | None) -> np.nd
 
 
 def require_usual_range(mel: np.ndarray, path: Path, family: str) -> None:
-    low, high, mean, spread = mel.min(), mel.max(), mel.mean(dtype=np.float64), mel.std(dtype=np.float64)
+    low = mel.min()
+    high = mel.max()
+    mean = mel.mean(dtype=np.float64)
+    spread = mel.std(dtype=np.float64)
     if family == "r9y9-0.1" and (low < -0.5 or high > 1.5):
         expected = "values between 0 and 1"
     # Short clips stray further from the data set's mean than whole utterances do.

@@ -1,5 +1,6 @@
 """Advances utterances through the generation graph, as the rows of one batch."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,20 +43,25 @@ class Batch:
     """Utterances, longest first, and their state."""
 
     def __init__(self, session: Session, signature: Signature, arrays: Arrays, rows: list[Utterance], shrinks: bool):
-        self.session, self.stride, self.arrays = session, signature.stride, arrays
-        self.rows, self.shrinks = rows, shrinks
+        self.session = session
+        self.stride = signature.stride
+        self.arrays = arrays
+        self.rows = rows
+        self.shrinks = shrinks
         self.state = arrays.zeros(len(rows), int(signature.input("state").shape[1]))
         self.channels = int(signature.input("condition").shape[2])
 
     def prime(self, forward: Session, input_channels: int, samples: int) -> None:
         """Give each row a silent past. A blank one, in mid-utterance, can kick a model into a lasting whistle."""
-        rows, x = len(self.rows), self.arrays.zeros(PRIMING_CALL, len(self.rows), input_channels)
-        x[:, :, input_channels // 2] = float(input_channels > 1)
+        rows = len(self.rows)
+        x = self.arrays.zeros(PRIMING_CALL, len(self.rows), input_channels)
+        if input_channels > 1:  # one-hot, and the middle class is silence
+            x[:, :, input_channels // 2] = 1.0
         condition = self.arrays.zeros(PRIMING_CALL, rows, self.channels)
         for i, row in enumerate(self.rows):
             condition[:, i] = row.conditioner.take(1)
             row.conditioner.position -= 1
-        for _ in range(-(-samples // PRIMING_CALL)):
+        for _ in range(math.ceil(samples / PRIMING_CALL)):
             self.state = forward.run({"x": x, "condition": condition, "state": self.state})["next_state"]
 
     def advance(self, most: int) -> list[tuple[int, Rollout]]:
@@ -63,14 +69,20 @@ class Batch:
         counts = [min(row.ready, most) for row in self.rows]
         if self.shrinks and not counts[-1]:
             active = counts.index(0)
-            self.rows, self.state, counts = self.rows[:active], self.state[:active], counts[:active]
-        samples = -(-counts[0] // self.stride) * self.stride
+            self.rows = self.rows[:active]
+            self.state = self.state[:active]
+            counts = counts[:active]
+        samples = math.ceil(counts[0] / self.stride) * self.stride
         condition, noise = (self.arrays.zeros(samples, len(counts), width) for width in (self.channels, 2))
         active_rows = [(i, row, count) for i, (row, count) in enumerate(zip(self.rows, counts, strict=True)) if count]
         for i, row, count in active_rows:
-            condition[:count, i], noise[:count, i] = row.conditioner.take(count), row.noise.take(count)
+            condition[:count, i] = row.conditioner.take(count)
+            noise[:count, i] = row.noise.take(count)
         outputs = self.session.run({"condition": condition, "noise": noise, "state": self.state})
         self.state = outputs["next_state"]
         if self.arrays.xp.isnan(outputs["audio"] + outputs["log_probs"]).any():
             raise InputError("Generation gave NaN: the mel or the noise is too large for this model and precision.")
-        return [(row.index, Rollout(*(outputs[name][:n, i] for name in Rollout._fields))) for i, row, n in active_rows]
+        pieces = []
+        for i, row, count in active_rows:
+            pieces.append((row.index, Rollout(*(outputs[name][:count, i] for name in Rollout._fields))))
+        return pieces

@@ -1,7 +1,9 @@
 """Answers a server's requests for audio, whole or as a stream."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from genexport.errors import InputError
 from genexport.runtime.arrays import HOST
@@ -11,48 +13,63 @@ from genexport.runtime.service import Named, ServedPorts, Service, setting_of, s
 from genexport.runtime.wavenet.driver import require_speaker
 
 
+class Job(NamedTuple):
+    mel: np.ndarray
+    seed: int | None
+    speaker: int | None
+
+
 class WaveNetService(Service):
     streams = True
 
     @staticmethod
     def ports(config: Mapping[str, Any], signatures: Mapping[str, Signature]) -> ServedPorts:
-        mel, audio = Port("mel", (BATCH, config["cin_channels"], "frames")), Port("audio", (BATCH, "samples"))
+        mel = Port("mel", (BATCH, config["cin_channels"], "frames"))
+        audio = Port("audio", (BATCH, "samples"))
         return ServedPorts([mel], [setting_port("seed", "int64"), setting_port("speaker", "int64")], [audio])
 
-    def checked(self, request: Named) -> Any:
+    def checked(self, request: Named) -> Job:
         self._require_one_row(request)
-        seed, speaker = setting_of(request, "seed"), setting_of(request, "speaker")
-        generator(seed)
+        seed = setting_of(request, "seed")
+        speaker = setting_of(request, "speaker")
+        generator(seed)  # refuses a bad seed
         require_speaker(self.model.config, speaker)
-        return self.model.checked_mel(request["mel"][0], HOST, "The mel"), seed, speaker
+        return Job(self.model.checked_mel(request["mel"][0], HOST, "The mel"), seed, speaker)
 
-    def compute(self, jobs: Sequence[Any]) -> list[Named]:
+    def compute(self, jobs: Sequence[Job]) -> list[Named]:
         mels, seeds, speakers = zip(*jobs, strict=True)
         return [{"audio": audio[None]} for audio in self.model.generate_batch(mels, seeds, None, speakers)]
 
     def stream(self, requests: Sequence[Named]) -> Iterator[tuple[int, Named | Exception, bool]]:
-        """(which request, its next audio or its error, whether that is its last answer)."""
-        jobs, sent = {}, [0] * len(requests)
+        """(which request, its next audio or its error, whether that is its last answer).
+
+        If a batch fails midway, each request in it starts again alone, and skips the audio that it has already sent.
+        """
+        jobs = {}
         for i, request in enumerate(requests):
+            fresh_seed = generator(None).integers(2**63, size=(1, 1))  # so that starting again gives the same audio
             try:
-                # Without a seed it gets a fresh one, so that it can be resumed if a neighbour fails.
-                jobs[i] = self.checked({"seed": generator(None).integers(2**63, size=(1, 1)), **request})
+                jobs[i] = self.checked({"seed": fresh_seed, **request})
             except InputError as error:
                 yield i, error, True
-        groups = [list(jobs)] if jobs else []
-        while groups:
-            group, made = groups.pop(), [0] * len(requests)
-            mels, seeds, speakers = zip(*(jobs[i] for i in group), strict=True)
-            total = {i: jobs[i][0].shape[1] * self.model.hop_size for i in group}
+
+        total = {i: job.mel.shape[1] * self.model.hop_size for i, job in jobs.items()}
+        sent = dict.fromkeys(jobs, 0)
+        batches = [list(jobs)] if jobs else []
+        while batches:
+            batch = batches.pop()
+            made = dict.fromkeys(batch, 0)
+            mels, seeds, speakers = zip(*(jobs[i] for i in batch), strict=True)
             try:
                 for row, piece in self.model.pieces(mels, seeds, None, speakers):
-                    i = group[row]
-                    audio, made[i] = piece.audio[max(sent[i] - made[i], 0) :], made[i] + len(piece.audio)
-                    if len(audio):
+                    i = batch[row]
+                    unsent = piece.audio[max(sent[i] - made[i], 0) :]
+                    made[i] += len(piece.audio)
+                    if len(unsent):
                         sent[i] = made[i]
-                        yield i, {"audio": audio[None]}, sent[i] == total[i]
+                        yield i, {"audio": unsent[None]}, sent[i] == total[i]
             except InputError as error:
-                if len(group) == 1:
-                    yield group[0], error, True
+                if len(batch) == 1:
+                    yield batch[0], error, True
                 else:
-                    groups += [[i] for i in group if sent[i] < total[i]]
+                    batches += [[i] for i in batch if sent[i] < total[i]]

@@ -17,7 +17,9 @@ STATE_SCALARS = 3
 
 def signatures(config: Mapping[str, Any], max_batch: int, stride: int, host_loop: bool) -> dict[str, Signature]:
     """By graph. `stride` and `host_loop` are those of `generate`."""
-    bands, pad, batch = config["cin_channels"], config["cin_pad"], Range(1, 1, max_batch)
+    bands = config["cin_channels"]
+    pad = config["cin_pad"]
+    batch = Range(1, 1, max_batch)
     state_shape = (BATCH, STATE_SCALARS + look_back(config) * config["residual_channels"])
 
     def stateful(inputs: list[Port], outputs: list[Port], stride: int, host_loop: bool) -> Signature:
@@ -36,7 +38,8 @@ def signatures(config: Mapping[str, Any], max_batch: int, stride: int, host_loop
     speaker = [Port("speaker", (BATCH,), "int64")] if config["n_speakers"] else []
     condition = Port("condition", (SAMPLES, BATCH, bands + config["gin_channels"]))
     x = Port("x", (SAMPLES, BATCH, config["out_channels"] if config["input_type"] == "mulaw-quantize" else 1))
-    logits, noise = Port("logits", (SAMPLES, BATCH, config["out_channels"])), Port("noise", (SAMPLES, BATCH, 2))
+    logits = Port("logits", (SAMPLES, BATCH, config["out_channels"]))
+    noise = Port("noise", (SAMPLES, BATCH, 2))
     drawn = [Port(name, (SAMPLES, BATCH), dtype) for name, dtype in RESULT_TYPES.items()]
     frames = Range(2 * pad + 1, window, window)
     return {
