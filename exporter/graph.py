@@ -86,7 +86,7 @@ class Loop(nn.Module):
     def __init__(self, body: nn.Module, long_state: bool = False) -> None:
         super().__init__()
         self.body = body
-        self.long_state = long_state  # much of a long state passes through a step unchanged
+        self.long_state = long_state  # much of it passes through a step unchanged, so a format should not copy it
 
     def forward(self, state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         steps: list[list[Tensor]] = []

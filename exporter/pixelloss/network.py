@@ -1,9 +1,16 @@
 """PixelLoss's transformer, one token at a time.
 
 The eager sampler runs all four tokens for each of the three colours. With a cache of keys and values, three tokens are
-computed in all. Attention over so few tokens is written out by hand, since that needs far fewer operations.
+computed in all: the condition, then red, then green.
+
+Attention over so few tokens is written out by hand, since reshaping into heads and a softmax would be many more
+operations. Attention weights sum to 1, so the result is v0 + w1 (v1 - v0) + w2 (v2 - v0), where v0 is the first token's
+value. Likewise only the differences of the scores matter. So keys and values are kept relative to the first token's.
+
+Rows are (branches * pixels), where the branches are the conditional input and, with guidance, the unconditional one.
 """
 
+from dataclasses import dataclass, field
 from typing import cast
 
 import torch
@@ -23,6 +30,7 @@ def _after_norm(norm: nn.Module, weight: Tensor, bias: Tensor) -> Tensor:
     """A linear layer as one (inputs, outputs) matrix for the result of `Norm`, with the eager norm folded in."""
     matrix = cast(Tensor, norm.weight)[:, None] * weight.T
     bias = bias + weight @ cast(Tensor, norm.bias)
+    # A normalised row sums to 0, so subtracting the mean only cancels LIFT. The last term turns LIFT into the bias.
     return matrix - matrix.mean(0) + bias / (LIFT * len(matrix))
 
 
@@ -58,6 +66,7 @@ class Mlp(nn.Module):
         bias = torch.cat([fc1.bias, unit])
         self.norm = norm
         self.expand = Affine(_after_norm(eager.norm2, weight, bias))
+        # The spare unit's input is always 1, so its output is gelu(1).
         self.shrink = Affine(torch.cat([fc2.weight.T, unit[:, None] * fc2.bias / F.gelu(unit[0])]))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,79 +74,89 @@ class Mlp(nn.Module):
         return result
 
 
+@dataclass
 class KeyValueCache:
-    """A block's earlier keys and values. They are relative to the first token's, whose score is then 0."""
+    """What a block keeps of earlier tokens. Each tensor is (rows, width), unless it says otherwise."""
 
-    def __init__(self, origin: Tensor, attended: Tensor) -> None:
-        self.origin = origin
-        self.attended = attended
-        self.keys: list[Tensor] = []
-        self.values: list[Tensor] = []
+    first_attention: Tensor  # the attention's output for the first token, which is v0 through the output projection
+    first_normed: Tensor | None = None  # for a plain block: the first token after the norm
+    table_offset: Tensor | None = None  # for a block with tables: (branches, pixels, 4 * width), to add to their rows
+    keys: list[Tensor] = field(default_factory=list)  # of the later tokens, less the first token's
+    values: list[Tensor] = field(default_factory=list)
 
 
 class Block(Constants):
-    """One transformer block, a token at a time. With `colours`, its input is one of 256 rows, so q, k, v are tables."""
+    """One transformer block, a token at a time.
 
-    def __init__(self, eager: CausalBlock, norm: Norm, colours: list[Tensor] | None) -> None:
+    The first block's later tokens are rows of `embeddings`, one (256, width) matrix for red and one for green. So all
+    that it computes from such a token is looked up in a table, whose columns are (the token, key, value, query).
+    """
+
+    def __init__(self, eager: CausalBlock, norm: Norm, embeddings: list[Tensor] | None) -> None:
         super().__init__()
         attention = eager.attn
         self.norm = norm
-        self.tabled = colours is not None
+        self.has_tables = embeddings is not None
         q, k, v = _after_norm(eager.norm1, attention.qkv.weight, attention.qkv.bias).chunk(3, 1)
         q = q * attention.scale
         proj = attention.proj.weight.T
-        attend_first = v @ proj + attention.proj.bias / (LIFT * norm.width)
+        first_attention = v @ proj + attention.proj.bias / (LIFT * norm.width)  # that token attends only to itself
         self.proj = Affine(proj)
         self.mlp = Mlp(eager, norm)
-        if colours is None:
-            self.query, self.key, self.value, self.attend_first = map(Affine, (q, k, v, attend_first))
+        if embeddings is None:
+            self.query, self.key, self.value, self.first_attention = map(Affine, (q, k, v, first_attention))
         else:
-            self.origin = Affine(torch.cat([attend_first, -k, -v], 1))  # what the first token adds to a table's row
-        for token, x in enumerate(colours or [], start=1):
-            h = F.layer_norm(x, [norm.width], eps=NORM_EPS) + LIFT
-            self.constant(f"table{token}", torch.cat([x, h @ k, h @ v, h @ q], 1))
+            self.table_offset = Affine(torch.cat([first_attention, -k, -v], 1))
+            for token, x in enumerate(embeddings, start=1):
+                normed = F.layer_norm(x, [norm.width], eps=NORM_EPS) + LIFT
+                self.constant(f"table{token}", torch.cat([x, normed @ k, normed @ v, normed @ q], 1))
 
-        # Sums over each head's channels, and their spreading back, as multiplications by matrices of 0 and ±1.
-        heads = torch.eye(attention.num_heads).repeat_interleave(attention.head_dim, 0)  # (width, heads)
-        self.score = Affine(heads, exact=True)
-        self.spread = Affine(heads.T, exact=True)
-        # With scores 0, s1 and s2, the inverse weights are 1 + exp(-s1) + exp(s2 - s1) and 1 + exp(-s2) + exp(s1 - s2).
-        signs = torch.tensor([[[-1.0, -1.0, 0.0, 1.0]], [[0.0, 1.0, -1.0, -1.0]]])
-        terms = torch.tensor([[[1.0, 1.0, 0.0, 0.0]], [[0.0, 0.0, 1.0, 1.0]]])
+        # (width, heads), with a 1 where a channel belongs to a head. It sums q * k into each head's score.
+        membership = torch.eye(attention.num_heads).repeat_interleave(attention.head_dim, 0)
+        self.score = Affine(membership, exact=True)
+        self.to_channels = Affine(membership.T, exact=True)
+        # With the scores 0, s1 and s2: 1 / w1 = 1 + exp(-s1) + exp(s2 - s1), and 1 / w2 = 1 + exp(-s2) + exp(s1 - s2).
+        # These give the sign of s1 and of s2 in those four exponents, and which two exponentials each sum takes.
+        signs_by_score = torch.tensor([[[-1.0, -1.0, 0.0, 1.0]], [[0.0, 1.0, -1.0, -1.0]]])
+        terms_by_weight = torch.tensor([[[1.0, 1.0, 0.0, 0.0]], [[0.0, 0.0, 1.0, 1.0]]])
         ones = torch.ones(norm.width)
-        self.exponents = nn.ModuleList(Affine(torch.kron(heads, row), exact=True) for row in signs)
-        self.inverses = nn.ModuleList(Affine(torch.kron(heads, row).T, ones, exact=True) for row in terms)
+        self.exponents = nn.ModuleList(Affine(torch.kron(membership, signs), exact=True) for signs in signs_by_score)
+        self.inverse_weights = nn.ModuleList(
+            Affine(torch.kron(membership, terms).T, ones, exact=True) for terms in terms_by_weight
+        )
 
     def first(self, x: Tensor, branches: int) -> tuple[Tensor, KeyValueCache]:
-        h = self.norm(x)
-        if self.tabled:
-            origin = self.origin(h)
+        normed = self.norm(x)
+        if self.has_tables:
             width = self.norm.width
-            cache = KeyValueCache(F.pad(origin, (0, width)).reshape(branches, -1, 4 * width), origin[:, :width])
+            offset = self.table_offset(normed)
+            padded = F.pad(offset, (0, width)).reshape(branches, -1, 4 * width)  # the query gets nothing added
+            cache = KeyValueCache(offset[:, :width], table_offset=padded)
         else:
-            cache = KeyValueCache(h, self.attend_first(h))
-        return self.mlp(x + cache.attended), cache
+            cache = KeyValueCache(self.first_attention(normed), first_normed=normed)
+        return self.mlp(x + cache.first_attention), cache
 
     def next(self, x: Tensor, cache: KeyValueCache) -> Tensor:
-        """`x` is the token; or, for a tabled block, each pixel's level, which its branches share."""
-        if self.tabled:
+        """`x` is the token; or, for a block with tables, each pixel's level, which its branches share."""
+        if cache.table_offset is not None:
             rows = F.embedding(x, getattr(self, f"table{len(cache.keys) + 1}"))
-            x, k, v, q = (rows + cache.origin).flatten(0, 1).chunk(4, 1)
+            x, k, v, q = (rows + cache.table_offset).flatten(0, 1).chunk(4, 1)
         else:
-            h = self.norm(x)
-            change = h - cache.origin
-            x = x + cache.attended
-            q = self.query(h)
+            normed = self.norm(x)
+            change = normed - cache.first_normed
+            x = x + cache.first_attention
+            q = self.query(normed)
             k = self.key(change)
             v = self.value(change)
         cache.keys.append(k)
         cache.values.append(v)
-        if len(cache.keys) == 1:
-            mixed = self.spread(self.score(q * k).sigmoid()) * v
+
+        if len(cache.keys) == 1:  # a softmax over the scores 0 and s1 is a sigmoid
+            mixed = self.to_channels(self.score(q * k).sigmoid()) * v
         else:
             exponents = self.exponents[1](q * k, self.exponents[0](q * cache.keys[0]), consume=True)
             terms = exponents.clamp(-MAX_EXPONENT, MAX_EXPONENT).exp()
-            mixed = cache.values[0] / self.inverses[0](terms) + v / self.inverses[1](terms)
+            mixed = cache.values[0] / self.inverse_weights[0](terms) + v / self.inverse_weights[1](terms)
         result: Tensor = self.mlp(self.proj(mixed, x, consume=True))
         return result
 
@@ -154,12 +173,13 @@ class Network(Constants):
         super().__init__()
         self.norm = norm = Norm(eager.config.width)
         codebooks = [eager.r_codebook.weight, eager.g_codebook.weight, eager.b_codebook.weight]
-        colours = [eager.ln(codebook) for codebook in codebooks[:2]]
+        embeddings = [eager.ln(codebook) for codebook in codebooks[:2]]
         self.project = Affine(eager.cond_proj.weight.T, eager.cond_proj.bias)
         self.blocks = nn.ModuleList(
-            Block(cast(CausalBlock, block), norm, colours if i == 0 else None) for i, block in enumerate(eager.blocks)
+            Block(cast(CausalBlock, block), norm, embeddings if i == 0 else None)
+            for i, block in enumerate(eager.blocks)
         )
-        self.heads = nn.ModuleList(
+        self.to_logits = nn.ModuleList(
             Affine(_after_norm(eager.norm, codebook, head.bias[0]), exact=True)
             for codebook, head in zip(codebooks, (eager.r_mlm, eager.g_mlm, eager.b_mlm), strict=True)
         )
@@ -174,11 +194,11 @@ class Network(Constants):
         for block in self.blocks:
             x, cache = cast(Block, block).first(x, branches)
             caches.append(cache)
-        return self.heads[0](self.norm(x)), caches
+        return self.to_logits[0](self.norm(x)), caches
 
     def next(self, colour: int, previous_ids: Tensor, caches: list[KeyValueCache]) -> Tensor:
         x = previous_ids
         for block, cache in zip(self.blocks, caches, strict=True):
             x = cast(Block, block).next(x, cache)
-        logits: Tensor = self.heads[colour](self.norm(x))
+        logits: Tensor = self.to_logits[colour](self.norm(x))
         return logits

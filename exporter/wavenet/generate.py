@@ -9,6 +9,7 @@ that much less often. Hence loops over ever shorter chunks nest around a single 
             for each chunk of 4 in that:   the same for delays of 4 or more
                 for each sample:           add the remaining taps, run the gates, and draw
 
+The taps that are multiplied ahead of time are called early, and the remaining ones late.
 No loop is unrolled, since a short body stays in the processor's cache.
 """
 
@@ -37,11 +38,11 @@ CHUNKS_IF_LARGE = (64, 16, 8, 4, 2)
 class Body(nn.Module):
     """The body of a loop. This class turns the loop's flat lists into named structures for `run`, and back."""
 
-    def __init__(self, layout: Layout, length: int, turns: Shape) -> None:
+    def __init__(self, layout: Layout, length: int, iterations: Shape) -> None:
         super().__init__()
         self.layout = layout
         self.length = length  # how many samples one call makes
-        self.turns = turns  # how often each loop inside it turns, the outermost first
+        self.iterations = iterations  # of each loop inside it, the outermost first
 
     def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
         raise NotImplementedError
@@ -55,7 +56,7 @@ class Step(Body):
     """The innermost body, which makes one draw."""
 
     def __init__(self, stack: Stack, layout: Layout) -> None:
-        super().__init__(layout, length=1, turns=())
+        super().__init__(layout, length=1, iterations=())
         self.stack = stack
 
     def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
@@ -92,24 +93,24 @@ class Step(Body):
 class Chunk(Body):
     """Multiplies the early taps of its own layers for `length` samples at once, and then loops over `inner`."""
 
-    def __init__(self, stack: Stack, inner: Body, length: int, histories: dict[int, History]) -> None:
-        """`histories` has one entry for each of its own layers."""
+    def __init__(self, stack: Stack, inner: Body, length: int, history_rules: dict[int, History]) -> None:
+        """`history_rules` has one entry for each of its own layers."""
         layout = Layout(
-            early_sum_counts={i: count for i, count in inner.layout.early_sum_counts.items() if i not in histories},
-            block_counts={i: history.block_count for i, history in histories.items()} | inner.layout.block_counts,
+            early_sum_counts={i: count for i, count in inner.layout.early_sum_counts.items() if i not in history_rules},
+            block_counts={i: history.block_count for i, history in history_rules.items()} | inner.layout.block_counts,
             recent_counts=inner.layout.recent_counts,
         )
-        super().__init__(layout, length, turns=(length // inner.length, *inner.turns))
-        self.histories = histories
+        super().__init__(layout, length, iterations=(length // inner.length, *inner.iterations))
+        self.history_rules = history_rules
         self.inner_layout = inner.layout
-        self.block_shape = (*self.turns, -1, stack.config.residual_channels)
+        self.block_shape = (*self.iterations, -1, stack.config.residual_channels)  # -1 is the batch
         layers = list(stack.each_layer())
-        self.early_taps = nn.ModuleDict({str(i): cast(Taps, layers[i].early) for i in histories})
+        self.early_taps = nn.ModuleDict({str(i): cast(Taps, layers[i].early) for i in history_rules})
         self.loop = Loop(inner) if length > 1 else Once(inner)
 
     def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
         early_sums = dict(inputs.early_sums)
-        for i, history in self.histories.items():
+        for i, history in self.history_rules.items():
             early = cast(Taps, self.early_taps[str(i)])
             taps = [history.tap(state.blocks[i], delay, self.block_shape) for delay in early.delays]
             early_sums[i] = early(taps, inputs.condition)
@@ -122,7 +123,7 @@ class Chunk(Body):
         outputs = self.inner_layout.outputs(flat_outputs)
 
         own_blocks = {}
-        for i, history in self.histories.items():
+        for i, history in self.history_rules.items():
             own_blocks[i] = history.advanced(state.blocks[i], outputs.layer_inputs.pop(i), self.block_shape)
         next_state.blocks = own_blocks | next_state.blocks
         return next_state, outputs
@@ -142,7 +143,7 @@ class DecodedChunk(Constants):
         self.config = config
         # The filter y[n] = x[n] + a * y[n - 1] for a whole chunk, as a matrix to multiply (last y, x[0], x[1], ...) by.
         lags = torch.arange(1, chunk.length + 1)[:, None] - torch.arange(chunk.length + 1)
-        self.constant("deemphasis", torch.where(lags >= 0, config.deemphasis ** lags.double().abs(), 0.0))
+        self.constant("deemphasis", torch.where(lags >= 0, config.deemphasis ** lags.double(), 0.0))
 
     def forward(self, state: Tensors, flat_inputs: Tensors) -> tuple[Tensors, Tensors]:
         last_audio, *chunk_state = state
@@ -161,6 +162,7 @@ def _chunk_lengths(config: WaveNetConfig, plan: Plan) -> list[int]:
     """Longest first."""
     if not plan.can.loop:
         return [1]
+    # Any other weights are widened to fp32 before they are multiplied.
     bytes_per_weight = 1 if plan.precision == "int8" and plan.can.multiply_in_int8 else 4
     tap_bytes = config.residual_channels * config.gate_channels * bytes_per_weight
     *longer, shortest = CHUNKS_IF_SMALL if tap_bytes <= SMALL_TAP else CHUNKS_IF_LARGE
@@ -176,11 +178,11 @@ class Generate(nn.Module):
         chunk_lengths = _chunk_lengths(eager.config, plan)
         self.stack = Stack(eager, plan, early_from=chunk_lengths[-1])
         layers = list(self.stack.each_layer())
-        self.histories = [History.of(layer, chunk_lengths) for layer in layers]
+        self.history_rules = [History.of(layer, chunk_lengths) for layer in layers]
 
-        # Each chunk appends its layers to the lists that it is given, so the outermost chunk's layers come first.
+        # A Layout must list the layers in the order of the flat lists, which is those of the outermost chunk first.
         early_layers = [i for i, layer in enumerate(layers) if layer.early is not None]
-        early_layers.sort(key=lambda i: -self.histories[i].chunk_length)
+        early_layers.sort(key=lambda i: -self.history_rules[i].chunk_length)
         step_layout = Layout(
             early_sum_counts=dict.fromkeys(early_layers, self.stack.gate_parts),
             block_counts={},
@@ -189,12 +191,12 @@ class Generate(nn.Module):
         body: Body = Step(self.stack, step_layout)
         self.block_shapes: dict[int, Shape] = {}  # by chunk length
         for length in reversed(chunk_lengths):
-            histories = {i: self.histories[i] for i in early_layers if self.histories[i].chunk_length == length}
-            body = Chunk(self.stack, body, length, histories)
+            own_rules = {i: self.history_rules[i] for i in early_layers if self.history_rules[i].chunk_length == length}
+            body = Chunk(self.stack, body, length, own_rules)
             self.block_shapes[length] = body.block_shape
 
         self.stride = body.length
-        self.turns = body.turns
+        self.iterations = body.iterations
         self.layout = body.layout
         outermost = DecodedChunk(body, eager.config)
         self.loop = Loop(outermost, long_state=True) if plan.can.loop else Once(outermost)
@@ -203,13 +205,13 @@ class Generate(nn.Module):
         config = self.stack.config
         batch = noise.size(1)
         silence = float(config.first_draw)
-        row = StateRow.unpacked(state, self.stack, [history.block_count for history in self.histories])
+        row = StateRow.unpacked(state, self.stack, [history.block_count for history in self.history_rules])
         blocks = self._blocks_of(row)
         recent = self._recent_inputs_of(row)
 
-        # (samples, batch, channels) -> (chunks, *turns, batch, channels)
+        # (samples, batch, channels) -> (chunks, *iterations, batch, channels)
         per_sample = (self.stack.prepare_condition(condition), *noise.chunk(2, 2))
-        condition, uniform, variate = (x.reshape(-1, *self.turns, batch, x.size(2)) for x in per_sample)
+        condition, uniform, variate = (x.reshape(-1, *self.iterations, batch, x.size(2)) for x in per_sample)
         inputs = LoopInputs(condition, uniform, variate, early_sums={})
         start = LoopState(row.last_draw + silence, blocks, recent)
         (last_audio, *flat_end), outputs = self.loop([row.last_audio, *start.flat()], inputs.flat())
@@ -224,7 +226,7 @@ class Generate(nn.Module):
         """The histories that early taps read, each block shaped like the inputs of its chunk."""
         blocks = {}
         for i in self.layout.block_counts:
-            history = self.histories[i]
+            history = self.history_rules[i]
             if history.unsplit:
                 blocks[i] = row.histories[i]
             else:

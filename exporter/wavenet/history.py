@@ -1,8 +1,8 @@
 """How a layer's past inputs are kept during generation, for its early taps to read.
 
-A layer may need its inputs from a thousand samples ago. Shifting that buffer at every turn of a loop would cost more
-than the arithmetic. So it is kept as a list of blocks, each as long as one turn. A turn drops the oldest block and
-appends a new one, which only renames tensors, and a tap is simply one of the blocks.
+A layer may need its inputs from a thousand samples ago. Shifting that buffer for every chunk would cost more than the
+arithmetic. So it is kept as a list of blocks, each one chunk long. A chunk drops the oldest block and appends a new
+one, which only renames tensors, and a tap is simply one of the blocks.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class History:
     """The rules for one layer. The tensors themselves are in the loop's state."""
 
     span: int  # how many past inputs are kept
-    chunk_length: int  # how many samples one turn covers, in the loop that keeps them
+    chunk_length: int  # of the chunk that keeps them, in samples
     unsplit: bool  # it is one tensor (span, batch, channels), which is shifted after all
 
     @classmethod

@@ -15,7 +15,7 @@ Tensors = list[Tensor]
 
 @dataclass
 class LoopState:
-    """What a body carries from one turn to the next."""
+    """What a body carries from one iteration to the next."""
 
     last_draw: Tensor  # (batch, 1)
     blocks: dict[int, Tensors]  # the past inputs that early taps read, as history.py describes
@@ -27,11 +27,11 @@ class LoopState:
 
 @dataclass
 class LoopInputs:
-    """Each is (*turns, batch, channels), with one axis for each loop inside the body, which slices it off."""
+    """Each is (*iterations, batch, channels), with one axis for each loop inside the body, which slices it off."""
 
     condition: Tensor
-    uniform: Tensor
-    variate: Tensor
+    uniform: Tensor  # the noise that picks a class or a mixture component
+    variate: Tensor  # the noise that picks a value of that component
     early_sums: dict[int, Tensors]  # the part of each gate's input that a loop further out has computed
 
     def flat(self) -> Tensors:
@@ -43,8 +43,8 @@ class LoopOutputs:
     """Shaped like the inputs, since each loop inside the body stacks them."""
 
     logits: Tensor
-    choice: Tensor
-    draw: Tensor
+    choice: Tensor  # the class or the mixture component
+    draw: Tensor  # what is fed back: the class, or the value
     layer_inputs: dict[int, Tensor]  # for the loops further out, which add them to their histories
 
     def flat(self) -> Tensors:

@@ -19,7 +19,7 @@ from genexport.exporter.graph import Affine, Constants, Plan, Rows
 from genexport.reference.wavenet.layers import CausalConv1d, ResidualConv1dGLU
 from genexport.reference.wavenet.model import WaveNet
 
-HALF = math.sqrt(0.5)
+SQRT_HALF = math.sqrt(0.5)
 RESCALED_EVERY = 4
 
 # The input of a layer's gate: its tanh and sigmoid halves, as two tensors or side by side in one.
@@ -70,36 +70,38 @@ class PrepareCondition(Constants):
     """Changes the condition once, in a way that makes every layer cheaper or more exact.
 
     Where a bias costs an operation, a channel of ones is added, and each layer's bias becomes a row of its weights.
-    int8 is too coarse for that channel. There the condition shares its scales with the taps, so each of its channels is
-    multiplied by what makes its weights as large as theirs.
+
+    int8 is too coarse for that channel, and has another need. One quantisation scale serves the weights of both the
+    condition and the taps, so the smaller of them would lose their precision. Each channel of the condition is
+    therefore multiplied by a factor, and its weights are divided by it, to make them as large as those of the taps.
     """
 
-    balance: Tensor
+    channel_scales: Tensor
 
     def __init__(self, layers: Sequence[ResidualConv1dGLU], plan: Plan) -> None:
         super().__init__()
-        self.balances = plan.precision == "int8"
-        self.adds_ones = not self.balances and not plan.can.fuse_biases
-        if self.balances:
+        self.scales_channels = plan.precision == "int8"
+        self.adds_ones = not self.scales_channels and not plan.can.fuse_biases
+        if self.scales_channels:
             weights = torch.cat([_condition_weights(layer) for layer in layers], 1)
             taps = torch.stack([layer.conv.kernel() / _growth(i) for i, layer in enumerate(layers)])
             ratios = (weights.square().mean(1) / taps.square().mean()).sqrt()
-            self.constant("balance", ratios.nan_to_num(1.0).clamp(1e-6, 1e6))
+            self.constant("channel_scales", ratios.nan_to_num(1.0).clamp(1e-6, 1e6))
 
     def weights_and_bias(self, layer: ResidualConv1dGLU, bias: Tensor) -> tuple[Tensor, Tensor | None]:
         """A layer's weights for the prepared condition, and its bias unless those weights include it."""
         weights = _condition_weights(layer)
         if self.adds_ones:
             return torch.cat([weights, bias[None]]), None
-        if self.balances:
-            return weights / self.balance[:, None], bias
+        if self.scales_channels:
+            return weights / self.channel_scales[:, None], bias
         return weights, bias
 
     def forward(self, condition: Tensor) -> Tensor:
         if self.adds_ones:
             return F.pad(condition, (0, 1), value=1.0)
-        if self.balances:
-            return condition * self.balance
+        if self.scales_channels:
+            return condition * self.channel_scales
         return condition
 
 
@@ -131,6 +133,7 @@ class Taps(nn.Module):
 
         weights = torch.cat(matrices).chunk(_gate_parts(plan), 1)
         biases = [None] * len(weights) if bias is None else bias.chunk(len(weights))
+        # With the condition it is mostly an early multiplication, which serves many samples at once.
         rows = Rows.FEW if condition_weights is None else Rows.MANY
         self.parts = nn.ModuleList(
             Affine(part_weights, part_bias, exact=exact, rows=rows)
@@ -142,12 +145,17 @@ class Taps(nn.Module):
     ) -> GateInput:
         if self.to_coordinates is not None:
             taps = [self.to_coordinates(_joined(taps))]
+        # `added_to` is an early sum, which only this call reads, so its memory may be reused.
         x = _joined(taps if condition is None else [condition, *taps])
         return [part(x, added_to[i] if added_to else None, consume=True) for i, part in enumerate(self.parts)]
 
 
 class Layer(nn.Module):
-    """One gated layer. Its input is (the eager stream - `offset`) * `_growth(index)`; `offset` sums all biases so far.
+    """One gated layer.
+
+    Our residual stream leaves out the biases of the residual connections, so that no operation has to add them. Their
+    sum so far is `offset`, and this layer's input is (the eager stream - `offset`) * `_growth(index)`. The gate's own
+    bias makes up for that.
 
     Taps with a delay of `early_from` or more are known well before they are needed. They and the condition form
     `early`, which can be computed for several samples at once. The other taps form `late`.
@@ -182,7 +190,7 @@ class Layer(nn.Module):
 
         self.residual = None
         if not last:
-            self.residual = Affine(_matrix(eager.conv1x1_out) * HALF * _growth(index + 1), rows=Rows.BOUNDED)
+            self.residual = Affine(_matrix(eager.conv1x1_out) * SQRT_HALF * _growth(index + 1), rows=Rows.BOUNDED)
         catches_up = (index + 1) % RESCALED_EVERY == 0
         self.stream_scale = 0.5 ** (RESCALED_EVERY / 2) if catches_up else 1.0
 
@@ -201,7 +209,7 @@ class Layer(nn.Module):
 class Stack(Constants):
     """All the folded weights."""
 
-    offsets: Tensor  # (layers, channels): what each layer's input lacks of the eager stream
+    offsets: Tensor  # (layers, channels): each layer's offset, times its growth
 
     def __init__(self, eager: WaveNet, plan: Plan, early_from: float = math.inf) -> None:
         super().__init__()
@@ -210,12 +218,13 @@ class Stack(Constants):
         eager_layers = cast(Sequence[ResidualConv1dGLU], eager.conv_layers)
         offsets = [_bias(eager.first_conv)]
         for layer in eager_layers[:-1]:
-            offsets.append((offsets[-1] + _bias(layer.conv1x1_out)) * HALF)
+            offsets.append((offsets[-1] + _bias(layer.conv1x1_out)) * SQRT_HALF)
         self.constant("offsets", torch.stack([offset * _growth(i) for i, offset in enumerate(offsets)]))
 
         self.first = Affine(_matrix(eager.first_conv), exact=True)
         self.prepare_condition = PrepareCondition(eager_layers, plan)
-        # From a scalar input, the first layer sees only multiples of one vector, and before time 0 of the offset.
+        # A scalar input gives the first layer only multiples of one vector. Before time 0 it sees minus the offset.
+        # So all its inputs lie in the plane of those two.
         plane = torch.linalg.qr(torch.stack([_matrix(eager.first_conv)[0], offsets[0]], 1)).Q
         self.layers = nn.ModuleList()
         for i, layer in enumerate(eager_layers):

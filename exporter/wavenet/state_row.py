@@ -42,6 +42,6 @@ class StateRow:
 
     def packed(self) -> Tensor:
         """(batch, size), with every row marked as started."""
-        started = self.fresh * 0.0 + 1.0
+        started = self.fresh * 0.0 + 1.0  # a traced ones_like would fix the device
         flat_blocks = [block.permute(1, 0, 2).flatten(1, 2) for history in self.histories for block in history]
         return torch.cat([started, self.last_draw, self.last_audio, *flat_blocks], 1)

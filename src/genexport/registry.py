@@ -30,6 +30,7 @@ class Demo:
     bundle: str  # the names to write under
     output: str
     output_kind: str  # a runtime.files.kinds.Kind
+    run_options: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ MODELS = {
             bundle="voice",
             output="demo.wav",
             output_kind="runtime.wavenet.wav_files:WAV",
+            run_options={"seed": 0},
         ),
     ),
     "pixelloss": Model(
@@ -174,7 +176,7 @@ FORMATS = {
         title="ONNX",
         writer="exporter.formats.onnx.writer:OnnxWriter",
         session="runtime.sessions.onnx:OnnxSession",
-        audit="validation.checks.purity:audit_onnx",
+        audit="validation.formats.onnx:audit_onnx",
         libraries=("onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
     ),
     "tensorrt": Format(
@@ -197,7 +199,7 @@ FORMATS = {
         title="TorchScript",
         writer="exporter.formats.torchscript:TorchScriptWriter",
         session="runtime.sessions.torch:TorchScriptSession",
-        audit="validation.checks.purity:audit_torchscript",
+        audit="validation.formats.torchscript:audit_torchscript",
     ),
     "aoti": Format(
         title="AOTInductor",

@@ -8,7 +8,7 @@ import torch
 
 import genexport
 from genexport.workflows import build_key
-from support import CASES, HEAD, run
+from support import CASES, HEAD, edit_manifest, run
 
 TABLE = '[[bundle]]\nname = "{0}"\nmodel = "pixelloss"\ncheckpoint = "{0}/checkpoint.pth"\nformats = ["onnx"]\n'
 
@@ -137,3 +137,13 @@ def test_a_change_in_anything_that_a_recipe_imports_or_reads_is_built(cli):
         Path(name).write_text(text.format(2))  # of the same size, and perhaps within the same second
         assert built(cli("build")) == ["a", "b"]
         assert genexport.load("artifacts/b")(torch.ones(1, 2)).tolist() == [[2**count] * 2]
+
+
+def test_a_built_bundle_keeps_one_variant(cli, project):
+    def add_variant(manifest):
+        manifest["artifacts"].append(manifest["artifacts"][0] | {"variant": "other"})
+
+    cli("build", project)
+    edit_manifest(project.parent / "artifacts" / "a", add_variant)
+    assert "removed onnx fp32 (other)" in cli("build", project).out
+    assert genexport.load(project.parent / "artifacts" / "a").artifact.variant == ""

@@ -96,7 +96,7 @@ def test_force_replaces_a_recording_with_one_that_any_reader_opens(cli, files):
     cli("run", "voice", shutil.copytree("data", "restored"), "-o", "restored")  # the copy is still known as ours
 
 
-@pytest.mark.parametrize("place", ["notes.txt", "1/notes.txt", "2/model.py"])
+@pytest.mark.parametrize("place", ["notes.txt", "1/notes.txt", "2/model.py", "1/genexport/mine.py"])
 def test_triton_never_deletes_what_it_did_not_write(cli, files, place):
     cli("triton", "head", "-o", "models")
     cli("triton", "head", "-o", "models", "--force")

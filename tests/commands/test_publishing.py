@@ -13,6 +13,7 @@ import pytest
 import genexport
 from genexport.exporter.pixelloss import graphs
 from genexport.runtime.bundle.folder import Bundle
+from genexport.runtime.sessions.session import has_gpu
 from genexport.workflows import publish as publishing
 from support import COMMAND, HEAD, checkpoint, snapshot
 
@@ -124,3 +125,17 @@ def test_the_manifest_records_what_was_made_and_checked(exported):
         "ids",
         "log_probs",
     ]
+
+
+@pytest.mark.skipif(has_gpu(), reason="describes a machine without a GPU")
+def test_an_export_for_cuda_that_cannot_run_there_publishes_nothing(cli, monkeypatch):
+    export = ("onnx", "pixelloss", checkpoint(HEAD), "-o", "b", "--device", "cuda")
+    assert "no GPU" in cli(*export, status=3).err
+    for module in ("export", "validator"):  # as if PyTorch had a GPU, and the engine had none
+        monkeypatch.setattr(f"genexport.workflows.{module}.eager_device", lambda device: "cpu")
+    assert "nothing was published" in cli(*export, status=3).err and not Path("b").exists()
+
+
+def test_a_state_dict_is_not_taken_for_a_path():
+    with pytest.raises(genexport.InputError, match=r"a path or an nn\.Module, not a dict"):
+        genexport.export("pixelloss", {})

@@ -10,7 +10,7 @@ from genexport.exporter.pixelloss.graphs import graphs
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.manifest import variant_named_by
 from genexport.workflows.publish import publish
-from support import HEAD, HEADS, SPEAKERS, WAVENETS, assert_conforms, edit_manifest, random_head
+from support import HEAD, HEADS, SPEAKERS, WAVENETS, assert_conforms, edit_manifest, random_head, snapshot
 
 # Each takes up to a minute to compile.
 CASES = WAVENETS + HEADS if os.environ.get("GENEXPORT_ALL_AOTI") else [SPEAKERS, HEAD]
@@ -53,7 +53,7 @@ def test_for_cuda_a_pixel_out_of_range_gives_nan_and_no_bad_index():
 
 @pytest.mark.parametrize(
     ("other_machine", "variant"),
-    [({"device": "cuda", "gpu": "sm_1"}, r"cuda-\w+-\w+-sm_1"), ({"processor_features": ["avx9000"]}, "baseline")],
+    [({"device": "cuda", "gpu": "sm_1"}, "cuda-sm_1"), ({"processor_features": ["avx9000"]}, "cpu")],
 )
 def test_a_package_for_another_machine_stays_beside_this_ones(exported, copied, cli, other_machine, variant):
     bundle = copied(HEAD, "aoti")
@@ -66,4 +66,19 @@ def test_a_package_for_another_machine_stays_beside_this_ones(exported, copied, 
     model = genexport.load(bundle)
     assert model.artifact.graphs["sample"].file == f"sample.{model.artifact.variant}.fp32.pt2"
     assert_conforms(HEAD, model)
-    assert re.search(rf"{variant}\) +execution +not run", cli("validate", bundle, "--device", "cpu").out)
+    assert re.search(rf"\({variant}-\S+\) +execution +not run", cli("validate", bundle, "--device", "cpu").out)
+
+
+def test_the_newest_variant_that_runs_is_loaded_and_force_drops_a_failed_one(exported, copied):
+    def as_if_from_a_simpler_processor(manifest):
+        as_if_built_with({"processor_features": []}, manifest["artifacts"][0])
+
+    edit_manifest(bundle := copied(HEAD, "aoti"), as_if_from_a_simpler_processor)
+    ours = Bundle(exported(HEAD, "aoti"))
+    publish(ours, bundle, force=True)
+    assert len(Bundle(bundle).manifest.artifacts) == 2
+    assert genexport.load(bundle).artifact.key == ours.manifest.artifacts[0].key
+
+    edit_manifest(bundle, lambda manifest: manifest["artifacts"][1]["validation"].update(status="failed"))
+    publish(ours, bundle, force=True)
+    assert snapshot(bundle) == snapshot(ours.folder)

@@ -46,7 +46,9 @@ def test_graphs_share_one_copy_of_their_weights(exported, tmp_path, monkeypatch,
     bundle = genexport.export(model_of(case), checkpoint(case), out=tmp_path / "b")
     assert not list(inline.glob("*.data")) and size(bundle, DATA, "*.onnx") < 0.9 * size(inline, "*.onnx")
     moved = shutil.move(bundle, tmp_path / "moved")
-    assert_conforms(case, genexport.load(moved))
+    links = shutil.copytree(moved, tmp_path / "links", copy_function=os.symlink)  # as some build systems lay it out
+    for folder in (moved, links):
+        assert_conforms(case, genexport.load(folder))
     for path in moved.glob("*.onnx"):  # without genexport
         onnx.checker.check_model(path, full_check=True)
         onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

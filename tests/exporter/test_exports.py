@@ -8,7 +8,7 @@ import torch
 import genexport
 from genexport.exporter.wavenet import forward, generate, history
 from genexport.reference import PixelLoss
-from genexport.validation.checks.purity import onnx_nodes
+from genexport.validation.formats.onnx import onnx_nodes
 from support import (
     HEAD,
     HEADS,

@@ -16,7 +16,7 @@ from genexport.reference.pixelloss.loader import PixelLossLoader
 from genexport.reference.wavenet.loader import WaveNetLoader
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.signature import BATCH, Port, Range, Signature
-from genexport.validation.checks.purity import onnx_nodes
+from genexport.validation.formats.onnx import onnx_nodes
 from genexport.workflows import export as exporting
 from support import (
     ANOTHER_VOICE,

@@ -17,7 +17,7 @@ from genexport.exporter.formats.writer import Destination, Target
 from genexport.exporter.precision import Reduction, reduced
 from genexport.registry import MODELS, resolve
 from genexport.runtime.bundle.folder import Bundle
-from genexport.validation.checks.purity import onnx_nodes
+from genexport.validation.formats.onnx import onnx_nodes
 from genexport.workflows.validator import Validator, open_eager
 from support import HEAD, SPEAKERS, VOICE, put_hashes_right
 

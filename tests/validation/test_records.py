@@ -125,3 +125,13 @@ def test_a_manifest_that_only_says_failed_is_believed(cli, copied):
     assert "gives no reason" in cli("run", bundle, CONDITIONS, "-o", "a.npy", status=1).err
     cli("validate", bundle)
     assert statuses(bundle) == {"onnx": "passed"}
+
+
+def test_exporting_the_same_files_again_keeps_what_another_device_found(cli, tmp_path):
+    export = ("onnx", "pixelloss", checkpoint(HEAD), "-o", "b", "--device", "cpu")
+    cli(*export)
+    edit_manifest(tmp_path / "b", lambda manifest: with_failure_on_cuda(manifest, "sample"))
+    cli(*export)
+    assert statuses("b") == {"onnx": "failed"}
+    cli(*export, "--force")
+    assert statuses("b") == {"onnx": "passed"}

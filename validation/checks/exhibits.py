@@ -18,7 +18,7 @@ class ErrorChart(NamedTuple):
 class Recording(NamedTuple):
     caption: str
     audio: np.ndarray
-    sample_rate: int | None
+    sample_rate: int
 
 
 class Picture(NamedTuple):

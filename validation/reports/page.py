@@ -34,9 +34,9 @@ def _png(pixels: np.ndarray) -> str:
     return _data_url("image/png", content)
 
 
-def wav(audio: np.ndarray, rate: int | None) -> str:
+def wav(audio: np.ndarray, rate: int) -> str:
     content = io.BytesIO()
-    soundfile.write(content, np.nan_to_num(audio).clip(-1, 1), rate or 22050, format="wav")
+    soundfile.write(content, np.nan_to_num(audio).clip(-1, 1), rate, format="wav")
     return _data_url("audio/wav", content)
 
 

@@ -16,6 +16,7 @@ from genexport.validation.checks.exhibits import Exhibits, Recording, divergence
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.tolerances import EPSILON, ROUNDING_FACTOR, tolerance
 
+USUAL_RATE = 22050  # to play audio at, if the config gives no rate
 PCM_STEP = 2 / 65535  # scalar outputs are scored as 16-bit audio
 
 
@@ -90,7 +91,8 @@ def recordings(
     }
     if target is not None:
         audio_by_caption["Target: the recording"] = target[: len(drawn.audio)]
-    return tuple(Recording(caption, audio, config.sample_rate) for caption, audio in audio_by_caption.items())
+    rate = config.sample_rate or USUAL_RATE
+    return tuple(Recording(caption, audio, rate) for caption, audio in audio_by_caption.items())
 
 
 def _scales(config: WaveNetConfig, logits: Tensor, choices: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from genexport.cli.arguments import ForceOutputs, FormatName, PrecisionName
 from genexport.cli.output import activity, progress_bar, say, show_report
 from genexport.options import given_options, require_choice, require_declared
-from genexport.registry import MODELS, SEED, resolve
+from genexport.registry import MODELS, resolve
 
 DEMOS = {name: model.demo for name, model in MODELS.items() if model.demo}
 
@@ -60,4 +60,4 @@ def demo_command(
         report = job.add(Target(), out / demo.bundle, force=False, forget_failures=False)
     show_report(report)
     inputs = [folder / name for name in demo.inputs]
-    _run_files(load(out / demo.bundle), inputs, out / demo.output, force, {SEED.name: 0})
+    _run_files(load(out / demo.bundle), inputs, out / demo.output, force, dict(demo.run_options))

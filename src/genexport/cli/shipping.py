@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 from genexport.atomic import write_text
 from genexport.cli.arguments import FormatName, PrecisionName
 from genexport.cli.output import activity, append_step_summary, say, worst_status
+from genexport.registry import MAX_BATCH
 from genexport.text import printable
 
 
@@ -71,7 +72,7 @@ def triton_command(
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
     instances: Annotated[int, Option(min=1, max=256, help="Copies of each model in one server.")] = 1,
     threads: Annotated[int, Option(min=0, help="For each instance. 0 is every core.")] = 0,
-    max_batch: Annotated[int, Option(min=1, max=4096, help="The most requests in one batch.")] = 32,
+    max_batch: Annotated[int, Option(min=1, max=MAX_BATCH, help="The most requests in one batch.")] = 32,
     queue_delay_ms: Annotated[float, Option(min=0, max=60_000, help="How long a request waits for others.")] = 5.0,
     force: Annotated[bool, Option("--force", help="Replace models that genexport wrote before.")] = False,
 ) -> None:

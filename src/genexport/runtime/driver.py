@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from genexport.atomic import real_path
 from genexport.errors import GenexportError, InputError, first_line
 from genexport.registry import format_named, resolve
 from genexport.runtime.arrays import Arrays
@@ -88,13 +89,15 @@ class Driver(ABC):
         data_folder = None
         for name in entry.data:
             self._files[name].require_in_place()
-            data_folder = self._files[name].path.parent
+            data_folder = real_path(self._files[name].path).parent  # an engine follows no link out of the folder
 
         def open_session(file: Path | bytes) -> Session:
             opened_from = SessionInput(file, entry.signature, self.artifact.details, data_folder)
             return self.session_types[graph](opened_from, self.device, threads)
 
         try:
+            if data_folder:  # given a path, an engine may look for the data beside it, where an export has an older one
+                return open_session(self._files[entry.file].read())
             return self._files[entry.file].open_with(open_session)
         except GenexportError:
             raise

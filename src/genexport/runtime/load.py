@@ -9,19 +9,20 @@ from genexport.errors import InputError, UnavailableError, ValidationError, warn
 from genexport.options import require_choice
 from genexport.registry import DEVICES, FORMATS, PRECISIONS, model_named, resolve
 from genexport.runtime.bundle.folder import Bundle, reading_manifest
-from genexport.runtime.bundle.manifest import MANIFEST, Artifact, variant_named_by
-from genexport.runtime.bundle.value_checks import one_of
+from genexport.runtime.bundle.manifest import MANIFEST, Artifact
 from genexport.runtime.driver import Driver, session_types
 
 DEVICE_ORDERS = {"auto": ("cuda", "cpu"), "cpu": ("cpu",), "cuda": ("cuda",)}
 
 
+def device_name(device: object) -> str:
+    """Of a name or a torch.device."""
+    return require_choice(str(device).removesuffix(":0"), DEVICE_ORDERS, "device")
+
+
 def device_order(device: object) -> tuple[str, ...]:
-    """The devices to try, for what a caller asked for: None, a name or a torch.device."""
-    if device is None:
-        return DEVICES
-    name = str(device).removesuffix(":0")
-    return DEVICE_ORDERS[require_choice(name, DEVICE_ORDERS, "device")]
+    """The devices to try, for what a caller asked for."""
+    return DEVICES if device is None else DEVICE_ORDERS[device_name(device)]
 
 
 def open_bundle(folder: str | os.PathLike[str]) -> Bundle:
@@ -30,20 +31,23 @@ def open_bundle(folder: str | os.PathLike[str]) -> Bundle:
     driver = resolve(model_named(bundle.manifest.model).driver)
     with reading_manifest(bundle.folder / MANIFEST):
         for artifact in by_preference(bundle.manifest.artifacts):
-            one_of(artifact.variant, "variant", [variant_named_by(artifact.format, artifact.details)])
             driver.check_manifest(bundle.manifest.config, artifact.signatures)
     return bundle
 
 
 def by_preference(artifacts: list[Artifact]) -> list[Artifact]:
-    """The most exact first, then in the order of the formats. Those that this release does not know are left out."""
+    """The most exact first, then in the order of the formats. Those that this release does not know are left out.
+
+    Among variants, those that have been run come first. They then keep the manifest's order, which is the newest first.
+    """
 
     def is_known(artifact: Artifact) -> bool:
         formats = {artifact.format, *(graph.format for graph in artifact.graphs.values())}
         return artifact.precision in PRECISIONS and formats <= FORMATS.keys()
 
-    def rank(artifact: Artifact) -> tuple[int, int]:
-        return PRECISIONS.index(artifact.precision), list(FORMATS).index(artifact.format)
+    def rank(artifact: Artifact) -> tuple[int, int, bool]:
+        never_run = not artifact.validation.validated_on
+        return PRECISIONS.index(artifact.precision), list(FORMATS).index(artifact.format), never_run
 
     return sorted(filter(is_known, artifacts), key=rank)
 
@@ -63,7 +67,7 @@ def without_failed(bundle: Bundle, artifacts: list[Artifact], devices: Sequence[
         advice = "Mend the cause and export it again, or run a `genexport validate` that passes that check."
         raise ValidationError("\n".join([f"Nothing in {bundle.folder} can be trusted as asked.", *reasons, advice]))
     for reason in reasons:
-        warn(f"In {bundle.folder}, {reason}. It is passed over.")
+        warn(f"In {bundle.folder}, {reason}. It is not used on {devices[0]}.")
     return trusted
 
 

@@ -9,6 +9,7 @@ from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.manifest import MANIFEST, Artifact
 
 PACKAGE = Path(__file__).parents[1]
+COPIED_MODULES = "modules.txt"
 ENTRY = '''"""Written by genexport."""
 
 import sys
@@ -29,13 +30,20 @@ def _runtime_files() -> list[Path]:
     return [path.relative_to(PACKAGE) for path in modules]
 
 
+def _copied_modules(package: Path) -> list[Path]:
+    """The copy may be of another release, with other modules. One from before 0.5.0 has no list of them."""
+    listing = package / COPIED_MODULES
+    if not listing.is_file():
+        return list(package.rglob("*.py"))
+    return [listing, *(package / name for name in listing.read_text(encoding="utf-8").splitlines())]
+
+
 def foreign_entries(folder: Path) -> list[str]:
     """The files and folders in a model's folder that `write_model` did not write."""
     entry = folder / "1" / "model.py"
     ours = set()
     if entry.is_file() and entry.read_bytes().startswith(ENTRY.splitlines()[0].encode()):
-        # The copy of the runtime may be that of another release, with other modules.
-        ours = {folder / "config.pbtxt", entry, *folder.glob("1/genexport/**/*.py")}
+        ours = {folder / "config.pbtxt", entry, *_copied_modules(folder / "1" / "genexport")}
         with suppress(InputError):
             bundle = Bundle(folder / "1" / "bundle")
             ours |= {bundle.folder / name for name in (MANIFEST, *bundle.manifest.files)}
@@ -52,10 +60,13 @@ def write_model(folder: Path, bundle: Bundle, artifacts: list[Artifact], config:
     for name in manifest.files:
         shutil.copyfile(bundle.path(name), version / "bundle" / name)
     (version / "bundle" / MANIFEST).write_text(manifest.to_json())
+    if Bundle(version / "bundle").faults():
+        raise InputError(f"{bundle.folder} changed while it was being copied.\nTry again.")
 
     for path in _runtime_files():
         module = version / "genexport" / path
         module.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(PACKAGE / path, module)
+    (version / "genexport" / COPIED_MODULES).write_text("".join(f"{path.as_posix()}\n" for path in _runtime_files()))
     (version / "model.py").write_text(ENTRY)
     (folder / "config.pbtxt").write_text(config)

@@ -1,6 +1,5 @@
 """Times a bundle's artifacts beside its eager model."""
 
-import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,8 +48,7 @@ def bench(
             continue
         valid_drivers[label] = driver
         progress(f"Loading {label} in a fresh process")
-        load_arguments = (os.fspath(folder), artifact.format, artifact.precision, driver.device)
-        footprint = footprint_of_artifact(load_arguments, smallest.method, smallest.arguments)
+        footprint = footprint_of_artifact(folder, artifact.key, driver.device, smallest.method, smallest.arguments)
         variants.append(Variant(label, driver.device, "passed", *footprint))
     if len(obstacles) == len(manifest.artifacts):
         raise UnavailableError("\n".join([f"Nothing in {folder} can run as asked.", *obstacles]))

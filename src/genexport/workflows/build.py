@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -48,10 +49,10 @@ class EntryBuild:
         self.progress = progress
         self.export: Export | None = None
         self.hashes: list[str] | None = None
-        self.current_keys: set[str] = set()
 
     def run(self) -> Iterator[Built]:
         """One that fails does not stop the rest."""
+        current = set()
         with forgetting_users_modules():
             for format, precision in itertools.product(self.entry.formats, self.entry.precisions):
                 subject = Subject(f"{format} {precision}", ArtifactKey(format, precision))
@@ -61,11 +62,11 @@ class EntryBuild:
                     report = Report.of_error(str(self.entry.folder), "export", error, subject)
                     yield Built(subject, report, getattr(error, "exit_status", InputError.exit_status))
                 else:
-                    self.current_keys.add(self._key(format, precision))
+                    current.add(built.subject.key)
                     yield built
         # If nothing could be built, the earlier bundle stays whole. Otherwise no older artifact stays in it.
-        if self.current_keys:
-            for label in withdraw(self.entry.folder, lambda a: a.details.get("build_key") not in self.current_keys):
+        if current:
+            for label in withdraw(self.entry.folder, lambda artifact: artifact.key not in current):
                 self.tell(f"removed {label}, which is not listed or not current")
 
     def _key(self, format: str, precision: str) -> str:
@@ -87,6 +88,7 @@ class EntryBuild:
         if failed := [failure.check for failure in artifact.validation.failures]:
             self.tell(f"{subject.label} failed a check ({', '.join(failed)}), so it is built again")
             return None
+        subject = replace(subject, key=artifact.key)
         checks = [Check.of(subject, "up to date", Outcome(True, "built from the same inputs, and unchanged since"))]
         for name, status in artifact.validation.checks.items():
             if status is Status.NOT_RUN:
@@ -102,7 +104,7 @@ class EntryBuild:
         target = Target(format, precision, options, entry.max_batch, entry.device)
         details = {"build_key": self._key(format, precision), "built_from": [entry.project.name, entry.name]}
         report = self.export.add(target, entry.folder, force=True, forget_failures=self.force, details=details)
-        return Built(subject, report)
+        return Built(report.checks[0].subject, report)  # which has the variant too
 
     def _load(self) -> "Export":
         from genexport.reference.checkpoints.loader import Source

@@ -35,8 +35,10 @@ from genexport.registry import (
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.held_file import sha256
 from genexport.runtime.bundle.manifest import MANIFEST, WEIGHTS, Artifact, Manifest
-from genexport.runtime.load import open_artifact, open_bundle
+from genexport.runtime.bundle.record import Status
+from genexport.runtime.load import device_name, open_artifact, open_bundle
 from genexport.text import Tell, listed, silent
+from genexport.validation.checks.check import EXECUTION
 from genexport.validation.reports.report import Report
 from genexport.validation.timing import compare_roughly
 from genexport.workflows.publish import check_destination, difference, publish
@@ -55,10 +57,10 @@ class Export:
         self.tell = tell
         self.progress = progress
         require_declared(source.options, self.row.export_options, model)
-        self.checkpoint = None if isinstance(source.checkpoint, nn.Module) else real_path(Path(source.checkpoint))
 
         progress("Reading the checkpoint")
         loaded: Loaded = resolve(self.row.loader)(recipe).load(source)
+        self.checkpoint = None if isinstance(source.checkpoint, nn.Module) else real_path(Path(source.checkpoint))
         tell(f"Config: {loaded.origin}")
         for choice in loaded.choices:
             tell(choice.announcement())
@@ -123,6 +125,8 @@ class Export:
             staged = _stage(writer.write(graphs, reduction, staging), bare, staging)
             (artifact,) = staged.manifest.artifacts
             report = self.validator.run(staged, [artifact])
+            if writer.target.device == "cuda":
+                _require_ran(report)
             artifact.validation = updated_record(artifact, report.checks, report.eager_device, complete=True)
             if not report.failures and not report.narrow_passes:
                 break
@@ -162,6 +166,12 @@ def _stage(artifact: Artifact, bare: Manifest, folder: Path) -> Bundle:
     hashes = bare.files | {name: sha256(folder / name) for name in artifact.files}
     (folder / MANIFEST).write_text(replace(bare, files=hashes, artifacts=[artifact]).to_json())
     return open_bundle(folder)
+
+
+def _require_ran(report: Report) -> None:
+    for check in report.checks:
+        if check.name == EXECUTION and check.status is Status.NOT_RUN:
+            raise UnavailableError(f"CUDA was asked for, so nothing was published. It was {check.detail}.")
 
 
 def _sensitive_layers(reduction: Reduction) -> list[str]:
@@ -243,5 +253,5 @@ def export(
     require_known(options, [option.name for option in all_export_options()], "option")
     source = Source(checkpoint, config, preset, set or {}, options_among(options, options_of_models()), key=key)
     format_options = options_among(options, format_named(format).options)
-    target = Target(format, precision, format_options, max_batch, str(device or "auto").removesuffix(":0"))
+    target = Target(format, precision, format_options, max_batch, device_name(device or "auto"))
     return Path(export_one(model, source, target, out, force).bundle)

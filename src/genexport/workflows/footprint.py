@@ -21,18 +21,22 @@ class Footprint(NamedTuple):
     peak_megabytes: float | None  # resident on the host, after one call; Linux only
 
 
-def footprint_of_artifact(load_arguments: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Footprint:
-    return _measure(_load_artifact, load_arguments, method, arguments)
+def footprint_of_artifact(
+    folder: Path, key: tuple[str, ...], device: str, method: str, arguments: tuple[Any, ...]
+) -> Footprint:
+    return _measure(_load_artifact, folder, tuple(key), device, method, arguments)
 
 
 def footprint_of_eager(folder: Path, recipe: str | None, device: str, batch: int) -> Footprint:
     return _measure(_load_eager, folder, recipe, device, batch)
 
 
-def _load_artifact(load_arguments: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Call:
-    from genexport.runtime.load import load
+def _load_artifact(folder: Path, key: tuple[str, ...], device: str, method: str, arguments: tuple[Any, ...]) -> Call:
+    from genexport.runtime.load import open_artifact, open_bundle
 
-    return partial(getattr(load(*load_arguments), method), *arguments)
+    bundle = open_bundle(folder)
+    (artifact,) = [artifact for artifact in bundle.manifest.artifacts if artifact.key == key]
+    return partial(getattr(open_artifact(bundle, artifact, device), method), *arguments)
 
 
 def _load_eager(folder: Path, recipe: str | None, device: str, batch: int) -> Call:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import os
 import secrets
 import shutil
@@ -77,14 +78,18 @@ def publish(staged: Bundle, folder: Path, force: bool) -> None:
     with locked(folder):
         old = check_destination(folder, staged.manifest, force)
         _settle(folder)
-        kept = _what_stays(old, staged.manifest)
+        kept = _what_stays(old, staged.manifest, force)
         new, staged_names = _with_free_names(staged.manifest, kept)
-        check_destination(folder, new, force)
+        check_destination(folder, new, force)  # again, for those names
+        if old and not force:
+            _keep_other_devices_records(old, new)
         files = dict(sorted((kept.files | new.files).items()))
         merged = replace(
             new,
             files=files,
-            artifacts=sorted(kept.artifacts + new.artifacts, key=lambda artifact: artifact.key),
+            artifacts=sorted(
+                new.artifacts + kept.artifacts, key=lambda artifact: (artifact.format, artifact.precision)
+            ),
             front_end=new.front_end or kept.front_end,
             pending=INCOMING + secrets.token_hex(4),
             retired=[name for name in old.files if name not in files] if old else [],
@@ -99,12 +104,25 @@ def publish(staged: Bundle, folder: Path, force: bool) -> None:
             _settle(folder)
 
 
-def _what_stays(old: Manifest | None, new: Manifest) -> Manifest:
-    """The part of the old bundle that the new artifacts do not replace."""
+def _what_stays(old: Manifest | None, new: Manifest, force: bool) -> Manifest:
+    """The part of the old bundle that the new artifacts do not replace. With `force`, failed variants go too."""
     if old is None or difference(old, new):
         return new.holding_only([])
-    new_keys = {artifact.key for artifact in new.artifacts}
-    return old.holding_only([artifact for artifact in old.artifacts if artifact.key not in new_keys])
+
+    def is_replaced(artifact: Artifact) -> bool:
+        variants = [
+            a.variant for a in new.artifacts if (a.format, a.precision) == (artifact.format, artifact.precision)
+        ]
+        return artifact.variant in variants or bool(variants and force and artifact.validation.failures)
+
+    return old.holding_only([artifact for artifact in old.artifacts if not is_replaced(artifact)])
+
+
+def _keep_other_devices_records(old: Manifest, new: Manifest) -> None:
+    """What another device showed of an artifact still holds, if its files have come out exactly the same."""
+    for artifact, earlier in itertools.product(new.artifacts, old.artifacts):
+        if artifact.key == earlier.key and new.hashes_of(artifact) == old.hashes_of(earlier):
+            artifact.validation.devices = earlier.validation.devices | artifact.validation.devices
 
 
 def _with_free_names(new: Manifest, kept: Manifest) -> tuple[Manifest, dict[str, str]]:

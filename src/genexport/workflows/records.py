@@ -96,7 +96,7 @@ def inherited_failure(old: Manifest, new: Manifest) -> Check | None:
     """What the user's data showed of a bundle, and must also hold for a new artifact of the same weights and config."""
     (artifact,) = new.artifacts
     for earlier in old.artifacts:
-        same_files = [old.files[name] for name in earlier.files] == [new.files[name] for name in artifact.files]
+        same_files = old.hashes_of(earlier) == new.hashes_of(artifact)
         for failure in earlier.validation.failures:
             still_holds = failure.check == CONFIG or (failure.check == OWN_INPUTS and same_files)
             if still_holds and not failure.blames_data:

@@ -85,7 +85,8 @@ class Validator:
         with exact_arithmetic():
             for artifact in artifacts:
                 checks += self._check(bundle, artifact, Subject.of(bundle.manifest, artifact), self.device, only)
-        return Report(str(bundle.folder), self.model, self.suite.device, checks, ["--seed", str(self.seed)])
+        arguments = ["--seed", str(self.seed), "--device", str(self.device)]
+        return Report(str(bundle.folder), self.model, self.suite.device, checks, arguments)
 
     def _check(
         self, bundle: Bundle, artifact: Artifact, subject: Subject, device: object, only: str | None

@@ -14,6 +14,7 @@ from genexport.runtime.bundle.value_checks import of_type, optional_text, requir
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
+NOT_IN_A_VARIANT = r"[^a-z0-9_-]"  # since it becomes part of file names
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def variant_named_by(format: str, details: Mapping[str, Any]) -> str:
     """The name of the machines that an artifact suits. It is empty if the artifact suits all."""
     variant_of = FORMATS[format].variant
     name: str = resolve(variant_of)(details) if variant_of else ""
-    return re.sub(r"[^a-z0-9_-]", "", name.lower())  # it becomes part of file names
+    return re.sub(NOT_IN_A_VARIANT, "", name.lower())
 
 
 @dataclass
@@ -91,10 +92,12 @@ class Artifact:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Artifact":
+        variant = of_type(data["variant"], "variant", str)
+        require(not re.search(NOT_IN_A_VARIANT, variant), "variant", variant, "made of a-z, 0-9, _ and -")
         return cls(
             format=of_type(data["format"], "an artifact's format", str),
             precision=of_type(data["precision"], "precision", str),
-            variant=of_type(data["variant"], "variant", str),
+            variant=variant,
             graphs={name: GraphFile.from_json(graph) for name, graph in data["graphs"].items()},
             versions=text_table(data["versions"], "versions"),
             details=of_type(data["details"], "details", dict),
@@ -121,6 +124,9 @@ class Manifest:
         label = f"{artifact.format} {artifact.precision}"
         siblings = [a for a in self.artifacts if (a.format, a.precision) == (artifact.format, artifact.precision)]
         return f"{label} ({artifact.variant})" if len(siblings) > 1 else label
+
+    def hashes_of(self, artifact: Artifact) -> list[str]:
+        return [self.files[name] for name in artifact.files]
 
     def holding_only(self, artifacts: list[Artifact]) -> "Manifest":
         """With these of its artifacts, and the hashes of only the files that they and validation need."""

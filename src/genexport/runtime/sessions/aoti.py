@@ -1,6 +1,8 @@
 """Runs packages that AOTInductor compiled. They are native code, tied to a torch version and a processor."""
 
+import hashlib
 import io
+import json
 import platform
 import re
 import threading
@@ -12,7 +14,6 @@ from genexport.runtime.sessions.torch import Function, TorchSession
 
 # The extensions that a compiler may use under -march=native.
 INSTRUCTION_SETS = r"\b(?:s?sse\w*|avx\w*|amx\w*|fma|f16c|bmi\d|asimd\w*|sve\w*|i8mm|bf16)\b"
-WIDEST_VECTORS_FIRST = ("amx_tile", "avx512f", "avx512", "avx2", "sve2", "sve")
 
 
 def this_machine(device: str) -> dict[str, Any]:
@@ -30,13 +31,11 @@ def this_machine(device: str) -> dict[str, Any]:
 
 
 def variant_of(details: Mapping[str, Any]) -> str:
-    """Such as cpu-linux-x86_64-avx2, or cuda-linux-x86_64-sm_90."""
-    system = details["platform"].replace(" ", "-")
-    if details["device"] == "cuda":
-        return f"cuda-{system}-{details['gpu']}"
-    features = {feature.lower() for feature in details["processor_features"]}
-    widest = next((name for name in WIDEST_VECTORS_FIRST if name in features), "baseline")
-    return f"cpu-{system}-{widest}"
+    """Such as cpu-x86_64-3f9a01 or cuda-sm_90-3f9a01. The digits stand for the system and the processor's features."""
+    machine = json.dumps([details["platform"], details["processor_features"]])
+    digits = hashlib.sha256(machine.encode()).hexdigest()[:6]
+    processor = details["gpu"] or details["platform"].split()[-1]
+    return f"{details['device']}-{processor}-{digits}"
 
 
 class AotiSession(TorchSession):

@@ -217,7 +217,10 @@ class TensorRTSession(Session):
     def obstacle(cls, device: str, details: Mapping[str, Any]) -> str | None:
         if device != "cuda":
             return "engines need a GPU"
-        return LIBRARIES[details["library"]].missing() if has_gpu() else "there is no CUDA device"
+        if not has_gpu():
+            return "there is no CUDA device"
+        library = LIBRARIES.get(str(details.get("library")))
+        return library.missing() if library else "it was built by a library that this genexport does not know"
 
     def compute(self, inputs: Named) -> dict[str, Array]:
         return self.runner.run(inputs)

@@ -1,0 +1,1 @@
+"""For each format whose files can be read: finds what a pure graph must not hold."""
