@@ -133,7 +133,7 @@ def test_an_export_for_cuda_that_cannot_run_there_publishes_nothing(cli, monkeyp
     assert "no GPU" in cli(*export, status=3).err
     for module in ("export", "validator"):  # as if PyTorch had a GPU, and the engine had none
         monkeypatch.setattr(f"genexport.workflows.{module}.eager_device", lambda device: "cpu")
-    assert "nothing was published" in cli(*export, status=3).err and not Path("b").exists()
+    assert "Nothing was published" in cli(*export, status=3).err and not Path("b").exists()
 
 
 def test_a_state_dict_is_not_taken_for_a_path():

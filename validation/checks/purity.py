@@ -1,4 +1,4 @@
-"""Reads artifact files for what a pure graph must not hold."""
+"""The check that an artifact's files hold only pure graphs. A format's row names the reader."""
 
 from collections.abc import Mapping
 

@@ -171,7 +171,9 @@ def _stage(artifact: Artifact, bare: Manifest, folder: Path) -> Bundle:
 def _require_ran(report: Report) -> None:
     for check in report.checks:
         if check.name == EXECUTION and check.status is Status.NOT_RUN:
-            raise UnavailableError(f"CUDA was asked for, so nothing was published. It was {check.detail}.")
+            raise UnavailableError(
+                f"Nothing was published, since it was to be validated on CUDA, and was {check.detail}."
+            )
 
 
 def _sensitive_layers(reduction: Reduction) -> list[str]:
