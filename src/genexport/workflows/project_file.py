@@ -35,7 +35,7 @@ def _plain_folder_name(name: str) -> str:
 
 # TOML has types of its own, so nothing is converted here.
 QuotedText = Annotated[str, Strict(), must_be("text in quotes")]
-NameList = Annotated[list[str], Strict(), Field(min_length=1), must_be("a list of names")]
+NameList = Annotated[list[str], Field(min_length=1), must_be("a list of names")]
 WholeNumber = Annotated[int, Strict(), must_be("a whole number")]
 OPTION_TYPES = {
     str: QuotedText,
@@ -58,7 +58,7 @@ class BundleTable(TypedDict, total=False):
     key: QuotedText
     device: QuotedText
     max_batch: WholeNumber
-    set: Annotated[dict[str, Any], Strict(), must_be("a table")]
+    set: Annotated[dict[str, Any], must_be("a table")]
 
 
 @dataclass(frozen=True)
