@@ -55,9 +55,9 @@ class Report:
         for check in self.checks:
             key = check.subject.key
             if key and check.name == EXECUTION:
-                unopened.add((key.format, key.precision))
+                unopened.add(key.kind)
             elif key and check.device and not check.subject.is_source:
-                opened.add((key.format, key.precision))
+                opened.add(key.kind)
         return unopened - opened
 
     @property

@@ -35,7 +35,7 @@ def _artifacts_to_serve(bundle: Bundle, format: str | None, precision: str | Non
     usable = [artifact for artifact in trusted if artifact.details.get("device", device) == device]
     if not usable:
         raise InputError(f"{bundle.folder} holds nothing that runs on {device}.\nChoose another --device.")
-    return [a for a in usable if (a.format, a.precision) == (usable[0].format, usable[0].precision)]
+    return [artifact for artifact in usable if artifact.key.kind == usable[0].key.kind]
 
 
 def write_repository(

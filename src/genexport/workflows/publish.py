@@ -87,9 +87,7 @@ def publish(staged: Bundle, folder: Path, force: bool) -> None:
         merged = replace(
             new,
             files=files,
-            artifacts=sorted(
-                new.artifacts + kept.artifacts, key=lambda artifact: (artifact.format, artifact.precision)
-            ),
+            artifacts=sorted(new.artifacts + kept.artifacts, key=lambda artifact: artifact.key.kind),
             front_end=new.front_end or kept.front_end,
             pending=INCOMING + secrets.token_hex(4),
             retired=[name for name in old.files if name not in files] if old else [],
@@ -110,9 +108,7 @@ def _what_stays(old: Manifest | None, new: Manifest, force: bool) -> Manifest:
         return new.holding_only([])
 
     def is_replaced(artifact: Artifact) -> bool:
-        variants = [
-            a.variant for a in new.artifacts if (a.format, a.precision) == (artifact.format, artifact.precision)
-        ]
+        variants = [a.variant for a in new.artifacts if a.key.kind == artifact.key.kind]
         return artifact.variant in variants or bool(variants and force and artifact.validation.failures)
 
     return old.holding_only([artifact for artifact in old.artifacts if not is_replaced(artifact)])

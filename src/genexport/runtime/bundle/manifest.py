@@ -53,6 +53,11 @@ class ArtifactKey(NamedTuple):
     precision: str
     variant: str = ""
 
+    @property
+    def kind(self) -> tuple[str, str]:
+        """What the variants of one artifact have in common."""
+        return self.format, self.precision
+
 
 def variant_named_by(format: str, details: Mapping[str, Any]) -> str:
     """The name of the machines that an artifact suits. It is empty if the artifact suits all."""
@@ -122,7 +127,7 @@ class Manifest:
     def label(self, artifact: Artifact) -> str:
         """How messages name an artifact. The variant is left out unless it tells the artifact from another."""
         label = f"{artifact.format} {artifact.precision}"
-        siblings = [a for a in self.artifacts if (a.format, a.precision) == (artifact.format, artifact.precision)]
+        siblings = [a for a in self.artifacts if a.key.kind == artifact.key.kind]
         return f"{label} ({artifact.variant})" if len(siblings) > 1 else label
 
     def hashes_of(self, artifact: Artifact) -> list[str]:
