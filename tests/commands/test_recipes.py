@@ -173,6 +173,8 @@ def test_a_classifier_in_int8_is_judged_on_photographs(tmp_path):
 
 def test_a_classifier_that_only_just_passes_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("genexport.validation.timm.suite.PHOTO_HEADROOM", 1e12)
+    # By default half of the layers start without effect, and keeping the others in fp32 would leave no error at all.
+    model = timm.create_model("test_resnet", zero_init_last=False)
     with pytest.raises(genexport.ValidationError, match="only just pass"):
-        genexport.export("timm", timm.create_model("test_resnet"), "torchscript", tmp_path / "b", precision="int8")
+        genexport.export("timm", model, "torchscript", tmp_path / "b", precision="int8")
     assert not (tmp_path / "b").exists()
