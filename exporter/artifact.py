@@ -1,6 +1,9 @@
-"""Writes a model's graphs as one artifact. A format that takes only some graphs leaves the others to a second one."""
+"""Writes a model's graphs as one artifact. A format that takes only some graphs leaves the others to a second one.
 
-from collections.abc import Callable
+Those stay in fp32. Their errors would otherwise force a slower, more careful reduction on the graphs that matter.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +11,7 @@ from genexport.errors import InputError
 from genexport.exporter.formats.writer import Destination, Target, Writer
 from genexport.exporter.graph import Graph, Plan
 from genexport.exporter.precision import Reduction, reduced
+from genexport.exporter.reductions import reductions
 from genexport.registry import format_named
 from genexport.runtime.bundle.manifest import Artifact, GraphFile, variant_named_by
 from genexport.text import Tell, silent
@@ -20,7 +24,9 @@ class ArtifactWriter:
         self.main = target.writer(progress)
         self.writers = [self.main]
         if self.row.graphs is not None:
-            self.writers.append(replace(target, format=self.row.other_graphs, options={}).writer(progress))
+            self.writers.append(
+                replace(target, format=self.row.other_graphs, precision="fp32", options={}).writer(progress)
+            )
 
     def graphs(self, make_graphs: Callable[[Plan], list[Graph]]) -> list[Graph]:
         """Each graph of the model, laid out for the writer that it goes to."""
@@ -31,6 +37,9 @@ class ArtifactWriter:
             raise InputError(f"{self.row.title} takes none of this model's graphs.\nChoose another format.")
         return graphs
 
+    def reductions(self, graphs: list[Graph]) -> Iterator[Reduction]:
+        return reductions(self._share_of(self.main, graphs), self.main.plan())
+
     def write(self, graphs: list[Graph], reduction: Reduction, folder: Path) -> Artifact:
         format, precision = self.target.format, self.target.precision
         variant = variant_named_by(format, self.main.details())
@@ -39,9 +48,12 @@ class ArtifactWriter:
         versions: dict[str, str] = {}
         for writer in self.writers:
             # The second format's files must not take the names that an artifact of its own would have.
-            tag = precision if writer is self.main else f"{precision}.{format}"
+            tag = precision if writer is self.main else ".".join(filter(None, [precision, format, variant]))
             destination = Destination(folder, tag, data_file if writer is self.main else f"other-{data_file}")
-            files |= writer.write([reduced(graph, reduction) for graph in self._share_of(writer, graphs)], destination)
+            share = self._share_of(writer, graphs)
+            if writer is self.main:
+                share = [reduced(graph, reduction) for graph in share]
+            files |= writer.write(share, destination)
             versions |= writer.versions()
 
         details = self.main.details()

@@ -1,9 +1,9 @@
 """Where models and formats meet: a graph, and the few building blocks that every format knows."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
@@ -27,6 +27,16 @@ class Capabilities:
     fold_constants: bool = False
     # int8 weights are multiplied as they are. Otherwise they are widened to floats first.
     multiply_in_int8: bool = False
+    # int8 weights meet inputs of 16 bits. Nothing can saturate, and one scale for each output is enough.
+    keep_int8_inputs_wide: bool = False
+    # fp16 weights are read as they are. Otherwise they are widened in memory first.
+    read_fp16: bool = False
+    # A loop's state that drops its first rows and gains new ones, as cat([old[n:], new]), is not copied.
+    slide_state: bool = False
+    # What comes before an innermost loop, but is not needed by it, runs beside it on a second core.
+    work_beside_loops: bool = False
+    # An axis may have a wide range of sizes. Otherwise only the batch and the samples of a loop may.
+    take_any_length: bool = True
     # A number that the module takes into Python, as with .item(), stays dynamic. A trace would freeze it.
     follow_python_numbers: bool = True
     # An index out of range is an ordinary error. On CUDA it can end all use of the device.
@@ -53,6 +63,7 @@ class Graph:
     lowerable: bool = True
     inputs: tuple[Tensor, ...] | None = None  # to trace with, where zeros will not do
     suspects: tuple[str, ...] = ()  # likely causes, to tell the user if validation fails
+    facts: Mapping[str, int] = field(default_factory=dict)  # what a caller that reads no manifest needs to know
 
     def example(self) -> tuple[Tensor, ...]:
         """Small inputs to trace with. No dynamic axis is 1 if it can be more, since tracers freeze those."""

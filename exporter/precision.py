@@ -28,6 +28,7 @@ class Reduction:
     # where the model is surest of itself, which is where it would matter most.
     centred: bool = False
     kept: tuple[str, ...] = ()  # the names of the modules that stay in fp32
+    wide_inputs: bool = False  # the format keeps the inputs of int8 weights wide
 
 
 class HalfMatMul(nn.Module):
@@ -47,17 +48,17 @@ class Int8MatMul(nn.Module):
     levels: Tensor
     scales: Tensor
 
-    def __init__(self, weight: Tensor, rows: Rows, short_blocks: bool = False) -> None:
+    def __init__(self, weight: Tensor, rows: Rows, short_blocks: bool = False, wide_inputs: bool = False) -> None:
         super().__init__()
         self.inputs, outputs = weight.shape
         self.rows = rows
-        if rows is Rows.FEW:
+        if rows is Rows.FEW and not wide_inputs:
             block = SHORT_BLOCK if short_blocks or self.inputs < LONG_BLOCK else LONG_BLOCK
         else:
             block = self.inputs + self.inputs % 2
         blocks = F.pad(weight, (0, 0, 0, -self.inputs % block)).reshape(-1, block, outputs)
         peaks = blocks.abs().amax(1, keepdim=True)
-        if rows is not Rows.FEW:
+        if rows is not Rows.FEW and not wide_inputs:
             # Without VNNI, x86 adds neighbouring terms in 16 bits, which saturate if their levels sum to over 128.
             peaks = peaks.maximum((blocks[:, ::2] + blocks[:, 1::2]).abs().amax(1, keepdim=True))
         self.register_buffer("scales", peaks.clamp(min=1e-30) / MAX_LEVEL)
@@ -81,9 +82,9 @@ class ReducedAffine(nn.Module):
         if reduction.precision == "fp16":
             self.matmul = HalfMatMul(exact.weight)
         elif centre is None:
-            self.matmul = Int8MatMul(exact.weight, exact.rows)
+            self.matmul = Int8MatMul(exact.weight, exact.rows, wide_inputs=reduction.wide_inputs)
         else:
-            self.matmul = Int8MatMul(exact.weight, Rows.FEW, short_blocks=True)
+            self.matmul = Int8MatMul(exact.weight, Rows.FEW, short_blocks=True, wide_inputs=reduction.wide_inputs)
 
     def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
         y: Tensor = self.matmul(x if self.centre is None else x - self.centre)

@@ -7,16 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from genexport.exporter.graph import Affine, Graph
+from genexport.exporter.graph import Affine, Graph, Plan
 from genexport.exporter.precision import Reduction, lowered, reducible
 
 KEPT_SHARES = (0.125, 0.5)  # of the multiplications that stay in fp32, at the last tries
 
 
-def reductions(graphs: list[Graph], precision: str) -> Iterator[Reduction]:
-    reduction = Reduction(precision)
+def reductions(graphs: list[Graph], plan: Plan) -> Iterator[Reduction]:
+    reduction = Reduction(plan.precision, wide_inputs=plan.can.keep_int8_inputs_wide)
     yield reduction
-    if precision == "fp32":
+    if plan.precision == "fp32":
         return
     parts = [part for graph in graphs for part in graph.module.modules()]
     if any(isinstance(part, Affine) and part.resting is not None for part in parts):

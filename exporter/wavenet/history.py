@@ -2,7 +2,8 @@
 
 A layer may need its inputs from a thousand samples ago. Shifting that buffer for every chunk would cost more than the
 arithmetic. So it is kept as a list of blocks, each one chunk long. A chunk drops the oldest block and appends a new
-one, which only renames tensors, and a tap is simply one of the blocks.
+one, which only renames tensors, and a tap is simply one of the blocks. A format that can slide a buffer without
+copying it needs none of this.
 """
 
 from dataclasses import dataclass
@@ -26,16 +27,17 @@ class History:
     unsplit: bool  # it is one tensor (span, batch, channels), which is shifted after all
 
     @classmethod
-    def of(cls, layer: Layer, chunk_lengths: list[int]) -> "History":
+    def of(cls, layer: Layer, chunk_lengths: list[int], format_slides: bool) -> "History":
         """It belongs to the longest chunk at whose start all the inputs of the early taps are known."""
         if layer.early is None:
             return cls(layer.span, chunk_length=1, unsplit=False)
         delays = layer.early.delays
-        length = max(length for length in chunk_lengths if length <= min(delays))
+        length = max(length for length in chunk_lengths if all(length <= delay for delay in delays))
         taps_straddle_blocks = any(delay % length for delay in delays)
         too_many_blocks = layer.span > MAX_BLOCKS * length
         # Where a call makes only one sample, the blocks would be joined again right after they were cut.
-        return cls(layer.span, length, unsplit=taps_straddle_blocks or too_many_blocks or length == 1)
+        needless = format_slides or length == 1
+        return cls(layer.span, length, unsplit=taps_straddle_blocks or too_many_blocks or needless)
 
     @property
     def block_count(self) -> int:
@@ -52,5 +54,7 @@ class History:
         """The blocks after a chunk in which the layer had the inputs `newest`."""
         if not self.unsplit:
             return [*blocks[1:], newest]
-        remaining = blocks[0][self.chunk_length :]
-        return [torch.cat([remaining, newest.reshape(self.chunk_length, *block_shape[-2:])])]
+        newest = newest.reshape(self.chunk_length, *block_shape[-2:])
+        if self.span < self.chunk_length:
+            return [newest[-self.span :]]
+        return [torch.cat([blocks[0][self.chunk_length :], newest])]

@@ -5,7 +5,7 @@ turns such a list back into the structure. Dictionaries are keyed by the layer's
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
 
 from torch import Tensor
@@ -20,9 +20,10 @@ class LoopState:
     last_draw: Tensor  # (batch, 1)
     blocks: dict[int, Tensors]  # the past inputs that early taps read, as history.py describes
     recent: dict[int, Tensors]  # the past inputs that late taps read, each (batch, channels), the oldest first
+    early_sums: dict[int, Tensors] = field(default_factory=dict)  # for the coming chunk, if they were made ahead of it
 
     def flat(self) -> Tensors:
-        return [self.last_draw, *chain(*self.blocks.values()), *chain(*self.recent.values())]
+        return [self.last_draw, *chain(*self.blocks.values(), *self.recent.values(), *self.early_sums.values())]
 
 
 @dataclass
@@ -67,13 +68,14 @@ class Layout:
     early_sum_counts: dict[int, int]  # for the layers whose early taps are multiplied outside this body
     block_counts: dict[int, int]  # for those whose early taps are multiplied in it, or further in
     recent_counts: dict[int, int]  # for every layer
+    carried_sum_counts: dict[int, int] = field(default_factory=dict)  # for those whose early sums are in the state
 
     def state(self, flat: Tensors) -> LoopState:
-        last_draw, *past_inputs = flat
-        block_total = sum(self.block_counts.values())
-        blocks = _by_layer(past_inputs[:block_total], self.block_counts)
-        recent = _by_layer(past_inputs[block_total:], self.recent_counts)
-        return LoopState(last_draw, blocks, recent)
+        last_draw, *others = flat
+        counts = (self.block_counts, self.recent_counts, self.carried_sum_counts)
+        groups = in_groups(others, [sum(each.values()) for each in counts])
+        blocks, recent, early_sums = map(_by_layer, groups, counts)
+        return LoopState(last_draw, blocks, recent, early_sums)
 
     def inputs(self, flat: Tensors) -> LoopInputs:
         condition, uniform, variate, *early_sums = flat

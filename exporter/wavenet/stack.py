@@ -125,7 +125,7 @@ class Taps(nn.Module):
         self.delays = list(weights_by_delay)
         matrices = list(weights_by_delay.values())
         self.to_coordinates = None
-        if basis is not None:
+        if basis is not None and matrices:
             self.to_coordinates = Affine(torch.block_diag(*[basis] * len(matrices)), exact=True)
             matrices = [basis.T @ matrix for matrix in matrices]
         if condition_weights is not None:
@@ -158,7 +158,8 @@ class Layer(nn.Module):
     bias makes up for that.
 
     Taps with a delay of `early_from` or more are known well before they are needed. They and the condition form
-    `early`, which can be computed for several samples at once. The other taps form `late`.
+    `early`, which can be computed for several samples at once. The other taps form `late`. A layer with no such tap
+    leaves the condition to `late`, unless `condition_is_early`.
     """
 
     def __init__(
@@ -169,6 +170,7 @@ class Layer(nn.Module):
         basis: Tensor | None,
         index: int,
         early_from: float,
+        condition_is_early: bool,
         plan: Plan,
         last: bool,
     ) -> None:
@@ -185,8 +187,9 @@ class Layer(nn.Module):
         late = {delay: weights[delay] / _growth(index) for delay in delays if delay < early_from}
         # Most of a lower precision's error would come from rounding the samples themselves, in the first layer.
         exact = index == 0
-        self.early = Taps(early, condition_weights, None, basis, plan, exact) if early else None
-        self.late = Taps(late, None if early else condition_weights, late_bias, basis, plan, exact)
+        has_early = bool(early) or condition_is_early
+        self.early = Taps(early, condition_weights, None, basis, plan, exact) if has_early else None
+        self.late = Taps(late, None if has_early else condition_weights, late_bias, basis, plan, exact)
 
         self.residual = None
         if not last:
@@ -211,7 +214,9 @@ class Stack(Constants):
 
     offsets: Tensor  # (layers, channels): each layer's offset, times its growth
 
-    def __init__(self, eager: WaveNet, plan: Plan, early_from: float = math.inf) -> None:
+    def __init__(
+        self, eager: WaveNet, plan: Plan, early_from: float = math.inf, condition_is_early: bool = False
+    ) -> None:
         super().__init__()
         self.config = eager.config
         self.gate_parts = _gate_parts(plan)
@@ -230,7 +235,9 @@ class Stack(Constants):
         for i, layer in enumerate(eager_layers):
             basis = plane if i == 0 and self.config.scalar_input else None
             last = layer is eager_layers[-1]
-            self.layers.append(Layer(layer, self.prepare_condition, offsets[i], basis, i, early_from, plan, last))
+            self.layers.append(
+                Layer(layer, self.prepare_condition, offsets[i], basis, i, early_from, condition_is_early, plan, last)
+            )
 
         # All skip connections are one multiplication, of every layer's gate output side by side.
         skips = list(zip((layer.conv1x1_skip for layer in eager_layers), self.config.skip_scales, strict=True))

@@ -67,7 +67,7 @@ class Format:
     devices: tuple[str, ...] = DEVICES
     # For files that suit only some machines: an artifact's details -> a name for those. A bundle keeps one of each.
     variant: str | None = None
-    # The names of the graphs that it takes, if not all, and the format of the others within the same artifact.
+    # The names of the graphs that it takes, if not all, and the format of the others, which stay in fp32.
     graphs: tuple[str, ...] | None = None
     other_graphs: str = DEFAULT_FORMAT
     source_format: str | None = None  # its files are compiled from files of this format, which the bundle keeps
@@ -172,6 +172,18 @@ MODELS = {
 
 # In the order in which `load` prefers them.
 FORMATS = {
+    "native": Format(
+        title="native code",
+        writer="exporter.formats.native.writer:NativeWriter",
+        session="runtime.sessions.native.session:NativeSession",
+        options=(
+            Option("processor", str, "x86_64 or aarch64. [default: this machine's]", choices=("x86_64", "aarch64")),
+        ),
+        devices=("cpu",),
+        variant="runtime.sessions.native.session:variant_of",
+        graphs=("condition", "generate", "sample"),
+        libraries=("llvmlite", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
+    ),
     "onnx": Format(
         title="ONNX",
         writer="exporter.formats.onnx.writer:OnnxWriter",

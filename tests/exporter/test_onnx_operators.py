@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from genexport.exporter.formats.onnx import lowering
 from genexport.exporter.formats.onnx.operators import OPERATORS
-from genexport.exporter.formats.onnx.scope import Scope, UnsupportedCallError
+from genexport.exporter.formats.onnx.scope import Scope
+from genexport.exporter.formats.unsupported import UnsupportedCallError
 from genexport.exporter.graph import Graph
 from genexport.runtime.bundle.signature import BATCH, Port, Range, Signature
 

@@ -45,8 +45,7 @@ def attempt(subject: Subject, name: str, graph: str, device: str, run: Callable[
 
 def check_driver(suite: Suite, driver: Driver, subject: Subject, only: str | None, progress: Tell) -> Iterator[Check]:
     probes = suite.probes() | {"live inputs": Probe("", partial(live_inputs, suite))}
-    sessions = driver.session_types.values()
-    if driver.precision == "fp16" and not all(session.computes_in_fp16(driver.device) for session in sessions):
+    if driver.precision == "fp16" and driver.session_types[driver.main_graph].hides_fp16_errors(driver.device):
         probes["fp16 range"] = Probe("", lambda _: activation_range(suite))
         if only in (None, "fp16 arithmetic"):
             reason = f"the engine widens fp16 to fp32 on this {driver.device}, so only the rounded weights were checked"
@@ -70,7 +69,7 @@ def live_inputs(suite: Suite, driver: Driver) -> Outcome:
         inputs = suite.graph_inputs(signature)
         # Only what can be read on the host counts: an opaque state matters through the other outputs.
         names = [port.name for port in signature.outputs if port.name not in signature.opaque_outputs]
-        session = driver.session(graph, one_core=graph != driver.main_graph or not driver.is_large(graph))
+        session = driver.session(graph, one_core=graph != driver.main_graph or not driver.gains_from_cores(graph))
         before = session.run(inputs)
         for name in inputs.keys() - inert:
             count += 1

@@ -119,6 +119,7 @@ class WaveNetSuite(Suite):
         config = self.config
         random = self.random("condition")
         frames = min(3, Geometry(config.family, config.cin_pad, config.upsample_scales).kept_frames)
+        frames = max(frames, driver.signatures["condition"].ranges["frames"].least - 2 * config.cin_pad)
         mel = np.stack([random_mel(self.config, random, frames + 2 * config.cin_pad) for _ in range(2)])
         inputs = {"mel": mel, "mask": np.ones_like(mel[:, 0])}
         single, double = (m.upsample(self.tensor(mel, m)).permute(2, 0, 1) for m in (self.single, self.double))

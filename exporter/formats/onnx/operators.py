@@ -1,6 +1,6 @@
 """The ONNX nodes for each PyTorch call that our graphs make. Each function returns the names of its results.
 
-A function names every argument that it handles, and calls `_require` for the values that it does not. So a call is
+A function names every argument that it handles, and calls `require_handled` for the values that it does not. So a call is
 either written exactly as PyTorch computes it, or refused.
 """
 
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper
 
-from genexport.exporter.formats.onnx.scope import Operators, Scope, UnsupportedCallError, Value
+from genexport.exporter.formats.onnx.scope import Operators, Scope, Value
+from genexport.exporter.formats.unsupported import require_handled
 
 END = np.iinfo(np.int64).max
 ELEMENT_TYPES = {
@@ -33,18 +34,13 @@ BINARY = {
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def _require(handled: object, what: str) -> None:
-    if not handled:
-        raise UnsupportedCallError(what)
-
-
 def _is_number(x: Any) -> bool:
     return isinstance(x, int | float)
 
 
 def _number(value: float, dtype: torch.dtype) -> np.ndarray:
-    _require(_is_number(value), "a tensor in place of a number")
-    _require(dtype.is_floating_point or isinstance(value, int), "a fraction with a tensor of integers")
+    require_handled(_is_number(value), "a tensor in place of a number")
+    require_handled(dtype.is_floating_point or isinstance(value, int), "a fraction with a tensor of integers")
     return np.array(value, helper.tensor_dtype_to_np_dtype(ELEMENT_TYPES[dtype]))
 
 
@@ -56,29 +52,31 @@ def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
 def _of_one_type(operands: Sequence[Any]) -> list[Any]:
     """With numbers as constants of the tensors' type. ONNX promotes no types."""
     dtypes = {x.dtype for x in operands if not _is_number(x)}
-    _require(len(dtypes) == 1, "operands that are not of one type")
+    require_handled(len(dtypes) == 1, "operands that are not of one type")
     (dtype,) = dtypes
     return [_number(x, dtype) if _is_number(x) else x for x in operands]
 
 
 def _unary(kind: str, scope: Scope, x: Value, inplace: bool = False) -> str:
-    _require(not inplace, "inplace=True")
-    _require(x.dtype.is_floating_point or kind in ("Abs", "Neg", "Sign"), "a tensor of integers")
+    require_handled(not inplace, "inplace=True")
+    require_handled(x.dtype.is_floating_point or kind in ("Abs", "Neg", "Sign"), "a tensor of integers")
     return scope.node(kind, x)
 
 
 def _binary(kind: str, scope: Scope, a: Any, b: Any) -> str:
     dtype = (b if _is_number(a) else a).dtype
-    _require(dtype != torch.bool, "arithmetic on booleans")
+    require_handled(dtype != torch.bool, "arithmetic on booleans")
     # ONNX's Div rounds integers, and its Mod takes PyTorch's sign only for them.
-    _require(kind != "Div" or dtype.is_floating_point, "a division of integers")
-    _require(kind != "Mod" or not dtype.is_floating_point, "a remainder of floats")
+    require_handled(kind != "Div" or dtype.is_floating_point, "a division of integers")
+    require_handled(kind != "Mod" or not dtype.is_floating_point, "a remainder of floats")
     return scope.node(kind, *_of_one_type([a, b]))
 
 
 def where(scope: Scope, condition: Value, chosen: Any, other: Any) -> str:
     """Only as torch.where: the method of that name takes its condition second."""
-    _require(condition.dtype == torch.bool and getattr(chosen, "dtype", None) != torch.bool, "the method `where`")
+    require_handled(
+        condition.dtype == torch.bool and getattr(chosen, "dtype", None) != torch.bool, "the method `where`"
+    )
     return scope.node("Where", condition, *_of_one_type([chosen, other]))
 
 
@@ -87,7 +85,7 @@ def _along(kind: str, scope: Scope, x: Value, dim: int) -> str:
 
 
 def squeeze(scope: Scope, x: Value, dim: int) -> str:
-    _require(isinstance(dim, int) and x.example.size(dim) == 1, "anything but one axis of size 1")
+    require_handled(isinstance(dim, int) and x.example.size(dim) == 1, "anything but one axis of size 1")
     return scope.node("Squeeze", x, scope.integers([dim]))
 
 
@@ -96,24 +94,24 @@ def unsqueeze(scope: Scope, x: Value, dim: int) -> str:
 
 
 def _reduce(kind: str, scope: Scope, x: Value, dim: int, keepdim: bool = False) -> str:
-    _require(isinstance(dim, int), "several axes")
+    require_handled(isinstance(dim, int), "several axes")
     axes = scope.integers([dim])
     if x.dtype != torch.bool:
         return scope.node(kind, x, axes, keepdims=int(keepdim))
-    _require(kind == "ReduceSum", "a tensor of booleans")
+    require_handled(kind == "ReduceSum", "a tensor of booleans")
     # A count. ONNX Runtime sums floats faster than integers, and exactly at these sizes.
     count = scope.node(kind, scope.node("Cast", x, to=TensorProto.FLOAT), axes, keepdims=int(keepdim))
     return scope.node("Cast", count, to=TensorProto.INT64)
 
 
 def to(scope: Scope, x: Value, dtype: torch.dtype) -> str:
-    _require(isinstance(dtype, torch.dtype) and dtype in ELEMENT_TYPES, f"the target {dtype}")
+    require_handled(isinstance(dtype, torch.dtype) and dtype in ELEMENT_TYPES, f"the target {dtype}")
     return x.name if x.dtype == dtype else scope.node("Cast", x, to=ELEMENT_TYPES[dtype])
 
 
 def type_as(scope: Scope, constant: torch.Tensor, like: Value) -> str:
     """Makes a constant a value of the graph, so that what is computed from it is recorded too."""
-    _require(constant.dtype == like.dtype, "a change of type")
+    require_handled(constant.dtype == like.dtype, "a change of type")
     return scope.name(constant)
 
 
@@ -136,7 +134,7 @@ def chunk(scope: Scope, x: Value, chunks: int, dim: int = 0) -> list[str]:
 
 
 def split(scope: Scope, x: Value, sizes: list[int], dim: int = 0) -> list[str]:
-    _require(isinstance(sizes, list | tuple), "one size for all the pieces")
+    require_handled(isinstance(sizes, list | tuple), "one size for all the pieces")
     return scope.nodes("Split", [x, scope.integers(sizes)], len(sizes), axis=dim)
 
 
@@ -147,7 +145,7 @@ def getitem(scope: Scope, x: Value, index: Any) -> str:
     items = index if isinstance(index, tuple) else (index,)
     cuts = list[slice]()
     for item in items:
-        _require(item is Ellipsis or isinstance(item, slice), "an index that is not a slice")
+        require_handled(item is Ellipsis or isinstance(item, slice), "an index that is not a slice")
         cuts += [slice(None)] * (x.example.dim() + 1 - len(items)) if item is Ellipsis else [item]
     axes = {
         axis: cut for axis, cut in enumerate(cuts) if any(part is not None for part in (cut.start, cut.stop, cut.step))
@@ -169,7 +167,7 @@ def size(scope: Scope, x: Value, dim: int) -> str:
 
 def reshape(scope: Scope, x: Value, *shape: Any) -> str:
     sizes = _unpacked(shape)
-    _require(not any(_is_number(size) and size == 0 for size in sizes), "a size of 0")  # to ONNX it means "keep"
+    require_handled(not any(_is_number(size) and size == 0 for size in sizes), "a size of 0")  # to ONNX it means "keep"
     return scope.node("Reshape", x, scope.integers(sizes))
 
 
@@ -197,7 +195,7 @@ def pad(scope: Scope, x: Value, pad: Sequence[int], mode: str = "constant", valu
     amounts = scope.integers(before + after)
     if mode == "constant":
         return scope.node("Pad", x, amounts, _number(value or 0, x.dtype))
-    _require(all(_is_number(amount) and amount >= 0 for amount in pad), f"cutting in the mode {mode}")
+    require_handled(all(_is_number(amount) and amount >= 0 for amount in pad), f"cutting in the mode {mode}")
     return scope.node("Pad", x, amounts, mode=PAD_MODES[mode])
 
 
@@ -207,13 +205,13 @@ def clamp(scope: Scope, x: Value, min: float | None = None, max: float | None = 
 
 def hardtanh(scope: Scope, x: Value, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> str:
     """Unlike a Clip, a HardSigmoid is fused into the Gemm before it."""
-    _require(not inplace, "inplace=True")
+    require_handled(not inplace, "inplace=True")
     unit = (min_val, max_val) == (0.0, 1.0)
     return scope.node("HardSigmoid", x, alpha=1.0, beta=0.0) if unit else clamp(scope, x, min_val, max_val)
 
 
 def cumsum(scope: Scope, x: Value, dim: int) -> str:
-    _require(x.dtype != torch.bool, "a tensor of booleans")
+    require_handled(x.dtype != torch.bool, "a tensor of booleans")
     return scope.node("CumSum", x, _number(dim % x.example.dim(), torch.int64))
 
 
@@ -224,13 +222,15 @@ def gather(scope: Scope, x: Value, dim: int, index: Value) -> str:
 def embedding(
     scope: Scope, index: Value, table: torch.Tensor, max_norm: float | None = None, **for_training: Any
 ) -> str:
-    _require(max_norm is None, "max_norm")
-    _require(for_training.keys() <= {"padding_idx", "norm_type", "scale_grad_by_freq", "sparse"}, "a new argument")
+    require_handled(max_norm is None, "max_norm")
+    require_handled(
+        for_training.keys() <= {"padding_idx", "norm_type", "scale_grad_by_freq", "sparse"}, "a new argument"
+    )
     return scope.node("Gather", table, index, axis=0)
 
 
 def layer_norm(scope: Scope, x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> str:
-    _require(len(shape) == 1 and weight is not None and bias is not None, "several axes, or no weight or bias")
+    require_handled(len(shape) == 1 and weight is not None and bias is not None, "several axes, or no weight or bias")
     return scope.node("LayerNormalization", x, weight, bias, epsilon=eps)
 
 

@@ -1,6 +1,5 @@
 """Records ONNX nodes while a module runs on stand-ins for its tensors."""
 
-import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,14 +14,12 @@ from onnx import helper
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from genexport.exporter.formats.unsupported import UnsupportedCallError, call_from
+
 # By the name of a PyTorch call: a function that records its nodes, and returns the names of their results.
 Operators = Mapping[str, Callable[..., str | list[str]]]
 # Turns an array and a name into an initializer.
 Store = Callable[[np.ndarray, str], onnx.TensorProto]
-
-
-class UnsupportedCallError(NotImplementedError):
-    """A call, or one of its arguments, has no ONNX form here."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,16 +95,7 @@ class Scope:
         """Record one PyTorch call, and compute its example."""
         examples, keywords = tree_map(_example, (args, kwargs))
         example = function(*examples, **keywords)
-        if name not in self.operators:
-            raise UnsupportedCallError(f"`{name}` is not in the table of ONNX operators.")
-        try:
-            inspect.signature(self.operators[name]).bind(self, *args, **kwargs)
-        except TypeError as error:
-            raise UnsupportedCallError(f"`{name}` is not written to ONNX with these arguments: {error}.") from error
-        try:
-            names = self.operators[name](self, *args, **kwargs)
-        except UnsupportedCallError as error:
-            raise UnsupportedCallError(f"`{name}` is not written to ONNX with {error}.") from None
+        names = call_from(self.operators, "ONNX", name, self, *args, **kwargs)
         if isinstance(names, list):
             return [Value(self, *pair) for pair in zip(names, example, strict=True)]
         return Value(self, names, example)

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from genexport.atomic import real_path
 from genexport.errors import GenexportError, InputError, first_line
 from genexport.registry import format_named, resolve
 from genexport.runtime.arrays import Arrays
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.manifest import Artifact
 from genexport.runtime.bundle.signature import Signature
+from genexport.runtime.interruption import map_interruptibly
 from genexport.runtime.sessions.session import Session, SessionInput
 
 CACHE_BYTES = 20 * 2**20
@@ -68,12 +68,16 @@ class Driver(ABC):
 
     def warm_up(self) -> None:
         """Open the main graph, so that a device that cannot run it is found out at once."""
-        self.session(self.main_graph, one_core=not self.is_large(self.main_graph))
+        self.session(self.main_graph, one_core=not self.gains_from_cores(self.main_graph))
 
     def is_large(self, graph: str) -> bool:
         """Whether the weights outgrow the cache, so that even one row is worth several cores."""
         entry = self.artifact.graphs[graph]
         return sum(self._files[name].size for name in (entry.file, *entry.data)) > CACHE_BYTES
+
+    def gains_from_cores(self, graph: str) -> bool:
+        """Whether a batch that has the machine to itself should be given all its threads."""
+        return self.session_types[graph].helps_one_row or self.is_large(graph)
 
     def session(self, graph: str, one_core: bool = False) -> Session:
         """With `one_core`, a session for workers to share, each running it on a core of its own."""
@@ -86,17 +90,14 @@ class Driver(ABC):
 
     def _open(self, graph: str, threads: int) -> Session:
         entry = self.artifact.graphs[graph]
-        data_folder = None
-        for name in entry.data:
-            self._files[name].require_in_place()
-            data_folder = real_path(self._files[name].path).parent  # an engine follows no link out of the folder
+        data = tuple(self._files[name] for name in entry.data)
 
         def open_session(file: Path | bytes) -> Session:
-            opened_from = SessionInput(file, entry.signature, self.artifact.details, data_folder)
+            opened_from = SessionInput(graph, file, entry.signature, self.artifact.details, data)
             return self.session_types[graph](opened_from, self.device, threads)
 
         try:
-            if data_folder:  # given a path, an engine may look for the data beside it, where an export has an older one
+            if data:  # given a path, an engine may look for the data beside it, where an export has an older one
                 return open_session(self._files[entry.file].read())
             return self._files[entry.file].open_with(open_session)
         except GenexportError:
@@ -113,7 +114,7 @@ class Driver(ABC):
             return [work(piece) for piece in pieces]
         with self._lock:
             self._pool = self._pool or ThreadPoolExecutor(self.workers, "genexport")
-        return list(self._pool.map(work, pieces))
+        return map_interruptibly(self._pool, work, pieces)
 
     def _forget_threads(self) -> None:
         """For a forked child, which has none of its parent's threads."""

@@ -19,7 +19,6 @@ from genexport.exporter.artifact import ArtifactWriter
 from genexport.exporter.formats.writer import Target
 from genexport.exporter.graph import Graph
 from genexport.exporter.precision import Reduction
-from genexport.exporter.reductions import reductions
 from genexport.options import options_among, require_declared, require_known
 from genexport.reference.checkpoints.loader import Loaded, Source
 from genexport.registry import (
@@ -121,7 +120,7 @@ class Export:
     ) -> tuple[Bundle, Report]:
         """Tries ever more careful ways to reach the precision, until one passes with room to spare."""
         precision = writer.target.precision
-        for reduction in reductions(graphs, precision):
+        for reduction in writer.reductions(graphs):
             staged = _stage(writer.write(graphs, reduction, staging), bare, staging)
             (artifact,) = staged.manifest.artifacts
             report = self.validator.run(staged, [artifact])

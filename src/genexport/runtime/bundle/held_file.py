@@ -10,8 +10,9 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from genexport.errors import InputError
 
@@ -46,14 +47,27 @@ class HeldFile:
         return opener(self.read())
 
     def read(self) -> bytes:
+        with self._content() as content:
+            copy = bytes(content)
+        self._require_unchanged(copy)
+        return copy
+
+    def read_into(self, target: memoryview) -> None:
+        """`target` has the file's size."""
+        with self._content() as content:
+            if len(content) != len(target):
+                raise self._changed()
+            target[:] = content
+        self._require_unchanged(target)
+
+    def _content(self) -> AbstractContextManager[Any]:
         if self._descriptor is None:
-            content = self.path.read_bytes()
-        else:
-            with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:  # it has no position to share
-                content = bytes(mapped)
+            return nullcontext(self.path.read_bytes())
+        return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)  # it has no position to share
+
+    def _require_unchanged(self, content: bytes | memoryview) -> None:
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise self._changed()
-        return content
 
     def require_in_place(self) -> None:
         """For a file that an engine will open by its path. A copy with the same content will do."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from genexport.atomic import real_path
 from genexport.errors import UnavailableError, first_line
 from genexport.runtime.arrays import Array, is_tensor
 from genexport.runtime.bundle.signature import Signature
@@ -63,8 +64,10 @@ class OnnxSession(Session):
         options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores alone
         # Cores that share a loop queue for the arena's lock. Only large tensors gain more from it than that costs.
         options.enable_cpu_mem_arena = not _loops_over_small_state(graph.signature)
-        if graph.data_folder:
-            options.add_session_config_entry(DATA_FOLDER_KEY, str(graph.data_folder))
+        for file in graph.data:
+            file.require_in_place()
+            # ONNX Runtime follows no link out of the folder.
+            options.add_session_config_entry(DATA_FOLDER_KEY, str(real_path(file.path).parent))
         providers: list[Any] = ["CPUExecutionProvider"]
         if device == "cuda":
             onnxruntime.preload_dlls()
@@ -103,8 +106,8 @@ class OnnxSession(Session):
         return None
 
     @classmethod
-    def computes_in_fp16(cls, device: str) -> bool:
-        return device == "cuda" or _cpu_computes_in_fp16()
+    def hides_fp16_errors(cls, device: str) -> bool:
+        return device == "cpu" and not _cpu_computes_in_fp16()
 
     def gist_of(self, error: Exception) -> str:
         line = str(error).strip().partition("\n")[0]

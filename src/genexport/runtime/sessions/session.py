@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from genexport.errors import GenexportError, InputError, first_line
 from genexport.runtime.arrays import Array, namespace
+from genexport.runtime.bundle.held_file import HeldFile
 from genexport.runtime.bundle.signature import SAMPLES, Signature
 
 Named = Mapping[str, Array]
@@ -33,10 +34,11 @@ def has_gpu() -> bool:
 class SessionInput:
     """What a session is opened from."""
 
+    name: str
     file: Path | bytes
     signature: Signature
     details: Mapping[str, Any]  # the artifact's
-    data_folder: Path | None = None  # holds the files of weights that it refers to, if there are any
+    data: tuple[HeldFile, ...] = ()  # the files of weights that it refers to
 
     def path_or_stream(self) -> str | io.BytesIO:
         return io.BytesIO(self.file) if isinstance(self.file, bytes) else str(self.file)
@@ -50,6 +52,8 @@ class Session(ABC):
 
     # Whether `threads` is honoured, so that a share of the batch can run on each core.
     sets_threads: ClassVar[bool] = False
+    # Whether even one row of a small model gains from a second thread.
+    helps_one_row: ClassVar[bool] = False
     # Whether it has started threads of its own, which a forked child would lack.
     owns_threads = False
 
@@ -63,9 +67,9 @@ class Session(ABC):
         """Why this format cannot run on the device here, and what to do about it."""
 
     @classmethod
-    def computes_in_fp16(cls, device: str) -> bool:
-        """Whether an fp16 graph really runs in fp16 there. Some engines widen it."""
-        return True
+    def hides_fp16_errors(cls, device: str) -> bool:
+        """Whether the engine computes an fp16 graph in fp32 there, although it would use fp16 on other machines."""
+        return False
 
     def gist_of(self, error: Exception) -> str:
         """The part of the engine's error that is worth quoting."""

@@ -221,7 +221,7 @@ class WaveNetDriver(Driver):
         return NoiseSource(arrays, self.config["output_distribution"] == "Normal", seed, given)
 
     def _batch(self, rows: list[Utterance], arrays: Arrays, alone: bool) -> Batch:
-        session = self.session("generate", one_core=not (alone and self.is_large("generate")))
+        session = self.session("generate", one_core=not (alone and self.gains_from_cores("generate")))
         # A GPU gains nothing from fewer rows, and would have to capture each new shape.
         return Batch(session, self.signatures["generate"], arrays, rows, shrinks=self.device == "cpu")
 

@@ -15,8 +15,10 @@ RESULT_TYPES = {"audio": "float32", "draws": "float32", "choices": "int64", "log
 STATE_SCALARS = 3
 
 
-def signatures(config: Mapping[str, Any], max_batch: int, stride: int, host_loop: bool) -> dict[str, Signature]:
-    """By graph. `stride` and `host_loop` are those of `generate`."""
+def signatures(
+    config: Mapping[str, Any], max_batch: int, stride: int, host_loop: bool, whole_windows: bool
+) -> dict[str, Signature]:
+    """By graph. `stride` and `host_loop` are those of `generate`. With `whole_windows`, `condition` takes one length."""
     bands = config["cin_channels"]
     pad = config["cin_pad"]
     batch = Range(1, 1, max_batch)
@@ -41,7 +43,7 @@ def signatures(config: Mapping[str, Any], max_batch: int, stride: int, host_loop
     logits = Port("logits", (SAMPLES, BATCH, config["out_channels"]))
     noise = Port("noise", (SAMPLES, BATCH, 2))
     drawn = [Port(name, (SAMPLES, BATCH), dtype) for name, dtype in RESULT_TYPES.items()]
-    frames = Range(2 * pad + 1, window, window)
+    frames = Range(window if whole_windows else 2 * pad + 1, window, window)
     return {
         "condition": Signature((*mel, *speaker), (condition,), {BATCH: batch, "frames": frames}),
         "forward": stateful([x, condition], [logits], 1, host_loop=False),
@@ -71,4 +73,5 @@ def check_manifest(config: Mapping[str, Any], found: Mapping[str, Signature]) ->
     generate = found["generate"]
     one_of(generate.stride, "stride", [2**power for power in range(MAX_CALL_SAMPLES.bit_length())])
     max_batch = whole_number(generate.ranges[BATCH].most, "the largest batch", 1, MAX_BATCH)
-    require_signatures(found, signatures(config, max_batch, generate.stride, generate.host_loop))
+    whole_windows = "frames" in found["condition"].fixed_sizes
+    require_signatures(found, signatures(config, max_batch, generate.stride, generate.host_loop, whole_windows))

@@ -1,0 +1,162 @@
+"""Writes a program's steps as calls of kernels. These functions serve every instruction set of a processor family."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+
+from genexport.exporter.formats.native.llvm import mailbox
+from genexport.exporter.formats.native.llvm.code import BYTE, LONG, Code, Value
+from genexport.exporter.formats.native.llvm.layout import Kernel, Layout, Setting
+from genexport.exporter.formats.native.llvm.matmul_kernel import Arguments, MatMulKernel
+from genexport.exporter.formats.native.llvm.row_kernel import RowKernel
+from genexport.exporter.formats.native.program import (
+    Buffer,
+    Compute,
+    Constant,
+    MatMul,
+    Pointer,
+    Program,
+    Repeat,
+    SideBySide,
+    Step,
+    View,
+)
+
+TURNS = "turns"  # the word that holds how many turns the loop over the samples makes
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # one for each view
+
+
+class Schedule:
+    """One function, whose argument is the workspace."""
+
+    def __init__(self, module: Value, layout: Layout, program: Program) -> None:
+        self.layout = layout
+        self.program = program
+        self.code = code = Code(module, module.get_unique_name("steps"), [LONG])
+        # It is long and only makes calls, so optimising it would cost seconds and gain nothing.
+        code.function.attributes.update(["noinline", "optnone"])
+        (self.workspace,) = code.arguments
+        self.weights, self.kernels, self.buffers = map(self.word, (Setting.WEIGHTS, Setting.KERNELS, Setting.BUFFERS))
+
+    def finish(self) -> Value:
+        self.code.ret_void()
+        return self.code.function
+
+    def word(self, key: Hashable) -> Value:
+        return self.code.read(self.code.plus(self.workspace, self.layout.of_word(key)))
+
+    def set_word(self, key: Hashable, value: Value) -> None:
+        self.code.write(self.code.plus(self.workspace, self.layout.of_word(key)), value)
+
+    def address(self, view: View, offset: int = 0) -> Value:
+        memory = view.memory
+        offset += view.offset
+        if isinstance(memory, Buffer):
+            return self.code.plus(self.buffers, self.program.offsets[memory] + offset)
+        if isinstance(memory, Constant):
+            return self.code.plus(self.weights, self.layout.of_constant(memory) + offset)
+        return self.code.plus(self.word(memory), offset) if memory.step else self.address(memory.start, offset)
+
+    def copy(self, target: Value, source: Value, size: int) -> None:
+        """`size` is in bytes."""
+        dtype = torch.float32 if size % 4 == 0 else torch.int16
+        row = View(Buffer(size), 0, (size // dtype.itemsize,), (dtype.itemsize,), dtype)
+        self._call(RowKernel.of(Compute(row, row)), 1, target, 0, source, 0)
+
+    def run(self, steps: list[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Compute):
+                self._compute(step)
+            elif isinstance(step, MatMul):
+                self._multiply(step)
+            elif isinstance(step, Repeat):
+                self._repeat(step)
+            else:
+                self._side_by_side(step)
+
+    def _call(self, kernel: Kernel, *arguments: Value | int) -> None:
+        self.code.call_address(self.code.read(self.code.plus(self.kernels, self.layout.of_kernel(kernel))), *arguments)
+
+    def _compute(self, step: Compute) -> None:
+        """The kernel takes the last two axes, and loops here take any others."""
+        code = self.code
+        views = [step.out, *step.reads]
+        *outer_axes, rows = _leading_axes(views)
+        addresses = [self.address(view) for view in views]
+        with ExitStack() as loops:
+            for axis in outer_axes:
+                index = loops.enter_context(code.counting(axis.size))
+                addresses = [code.plus(at, index, stride) for at, stride in zip(addresses, axis.strides, strict=True)]
+            places = [part for pair in zip(addresses, rows.strides, strict=True) for part in pair]
+            self._call(RowKernel.of(step), rows.size, *places)
+
+    def _multiply(self, step: MatMul) -> None:
+        panels, inputs, _ = step.weights.shape
+        arguments = Arguments(
+            rows=step.x.shape[0],
+            inputs=inputs,
+            panels=panels,
+            x=self.address(step.x),
+            x_stride=step.x.strides[0],
+            weights=self.address(step.weights),
+            out=self.address(step.out),
+            out_stride=step.out.strides[0],
+        )
+        self._call(MatMulKernel.of(step), *arguments)
+
+    def _repeat(self, loop: Repeat) -> None:
+        self.layout.start_cache_line()
+        for pointer in loop.pointers:
+            self.set_word(pointer, self.address(pointer.start))
+        with self.code.counting(self.word(TURNS) if loop.follows_samples else loop.turns):
+            if loop.follows_samples:
+                with self.code.if_then(is_stopped(self.code, self.word(Setting.STOP))):
+                    self.code.ret_void()
+            self.run(loop.body)
+            for pointer in loop.pointers:
+                self._advance(pointer)
+
+    def _advance(self, pointer: Pointer) -> None:
+        code = self.code
+        moved = code.plus(self.word(pointer), pointer.step)
+        self.set_word(pointer, moved)
+        if pointer.window:
+            start = self.address(pointer.start)
+            with code.if_then(code.holds(moved, ">=", code.plus(start, pointer.window))):
+                self.copy(start, moved, pointer.window)
+                self.set_word(pointer, start)
+
+    def _side_by_side(self, step: SideBySide) -> None:
+        helper = Schedule(self.code.module, self.layout, self.program)
+        helper.run(step.helper)
+        job = self.code.ptrtoint(helper.finish(), LONG)
+        mailbox.post(self.code, self.word(Setting.MAILBOX), job)
+        self.run(step.main)
+        mailbox.collect(self.code, self.word(Setting.MAILBOX), job, self.workspace)
+
+
+def is_stopped(code: Code, flag: Value) -> Value:
+    """`flag` is the address of a byte that another thread may set, or 0."""
+    seen = code.variable(BYTE(0))
+    with code.if_then(code.holds(flag, "!=", 0)):
+        seen.set(code.load_atomic(code.pointer(flag), "monotonic", 1, typ=BYTE))
+    return code.icmp_unsigned("!=", seen.get(), BYTE(0))
+
+
+def _leading_axes(views: Sequence[View]) -> list[Axis]:
+    """All but the last, and at least one. Neighbours become one axis where every view allows it."""
+    axes: list[Axis] = []
+    for i, size in enumerate(views[0].shape[:-1]):
+        if size == 1:
+            continue
+        strides = tuple(view.strides[i] for view in views)
+        if axes and axes[-1].strides == tuple(size * stride for stride in strides):
+            size *= axes.pop().size
+        axes.append(Axis(size, strides))
+    return axes or [Axis(1, (0,) * len(views))]

@@ -1,0 +1,96 @@
+"""Matrix multiplications: how weights are packed, and how int8 weights meet their inputs.
+
+A matrix is cut into panels of 64 columns, and each panel is stored row after row. So one input row reads the weights
+from first byte to last, which is what a processor fetches fastest. The last panel may be narrower.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from genexport.exporter.formats.native.program import Compute, MatMul, rounded_up
+from genexport.exporter.formats.native.recorder import Recorder, view_of
+from genexport.exporter.graph import Rows
+from genexport.exporter.precision import HalfMatMul, Int8MatMul
+
+PANEL = 64
+NARROWEST_PANEL = 16
+MAX_INPUT_LEVEL = 2**15 - 1
+MAX_SUM = 2**31 - 1
+LEAST_PEAK = 1e-30  # for a row of zeros
+
+
+def _packed(weight: Tensor) -> Tensor:
+    """(inputs, columns) -> (panels, inputs, width), for whole panels or for one narrower one."""
+    inputs, columns = weight.shape
+    width = min(PANEL, rounded_up(columns, NARROWEST_PANEL))
+    panels = F.pad(weight, (0, -columns % width)).reshape(inputs, -1, width).permute(1, 0, 2)
+    if weight.dtype == torch.int8:  # one instruction takes two inputs, so their weights are stored side by side
+        panels = panels.reshape(-1, inputs // 2, 2, width).permute(0, 1, 3, 2)
+    return panels.reshape(-1, inputs, width).contiguous()
+
+
+def multiply(recorder: Recorder, x: Tensor, weight: Tensor) -> Tensor:
+    """A stand-in (..., inputs) times a constant (inputs, outputs), in float32."""
+    inputs, outputs = weight.shape
+    if x.stride(-1) != 1 or (x.dim() != 2 and not x.is_contiguous()):
+        x = recorder.copy(x)
+    rows = x.reshape(-1, inputs)
+    result = recorder.fresh((len(rows), rounded_up(outputs, NARROWEST_PANEL)), torch.float32)
+    whole_panels = outputs - outputs % PANEL
+    for columns in (slice(0, whole_panels), slice(whole_panels, None)):
+        if weight[:, columns].numel():
+            packed = recorder.constants.made_from(weight[:, columns], _packed)
+            step = MatMul(recorder.view(result[:, columns]), recorder.view(rows), view_of(packed, packed.values))
+            recorder.steps.append(step)
+    return result[:, :outputs].view(*x.shape[:-1], outputs)
+
+
+def reduce_rows(kind: str, recorder: Recorder, x: Tensor) -> Tensor:
+    """(..., n) -> (..., 1)"""
+    result = recorder.fresh((*x.shape[:-1], 1), x.dtype)
+    recorder.steps.append(Compute(recorder.view(result, x.shape), recorder.view(x), along_rows=kind))
+    return result
+
+
+class WidenedMatMul(nn.Module):
+    """fp16 weights are widened as they are read. That halves the reading, and the arithmetic stays in fp32."""
+
+    recorder: Recorder
+
+    def __init__(self, matmul: HalfMatMul) -> None:
+        super().__init__()
+        self.weight = matmul.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return multiply(self.recorder, x, self.weight)
+
+
+class IntegerMatMul(nn.Module):
+    """int8 weights times inputs of up to 16 bits, each row scaled by its own peak or by a known bound.
+
+    With 8-bit inputs, the faint signal of a pause in speech is lost in the rounding.
+    """
+
+    recorder: Recorder
+
+    def __init__(self, matmul: Int8MatMul) -> None:
+        super().__init__()
+        self.inputs = matmul.inputs
+        self.is_bounded = matmul.rows is Rows.BOUNDED
+        (self.levels,) = matmul.levels  # (inputs, rounded up to an even number, outputs)
+        # Inputs get as many levels as they can without any column's sum overflowing.
+        heaviest_column = max(int(self.levels.abs().sum(0).max()), 1)
+        self.top_level = float(min(MAX_INPUT_LEVEL, MAX_SUM // heaviest_column))
+        self.scales = matmul.scales[0, 0] / self.top_level
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.inputs % 2:
+            x = F.pad(x, (0, 1))
+        if self.is_bounded:
+            return self._of_levels(x * self.top_level)
+        peaks = reduce_rows("peak", self.recorder, x)
+        return self._of_levels(x * (self.top_level / peaks.clamp(min=LEAST_PEAK))) * peaks
+
+    def _of_levels(self, levels: Tensor) -> Tensor:
+        return multiply(self.recorder, levels.round().to(torch.int16), self.levels) * self.scales

@@ -1,0 +1,1 @@
+"""Runs the machine code that the native format compiles."""
