@@ -68,7 +68,7 @@ def _fused(steps: list[Step], passed_on_once: set[object]) -> list[Step]:
     for step in steps:
         if isinstance(step, Repeat):
             step.body = _fused(step.body, passed_on_once)
-        # A write through a pointer may change a loop's state. What reads the old state must not move past it.
+        # Copies through a pointer end a turn. Work that moved there could no longer run beside an inner loop.
         elif isinstance(step, Compute) and isinstance(step.out.memory, Buffer):
             step.expression = inlined(step.expression)
             if step.along_rows is None and step.out.memory in passed_on_once:

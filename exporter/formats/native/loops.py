@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
-from genexport.exporter.formats.native.program import Buffer, Compute, Pointer, Repeat
-from genexport.exporter.formats.native.recorder import Recorder
+from genexport.exporter.formats.native.program import CACHE_LINE, Buffer, Compute, Pointer, Repeat, rounded_up
+from genexport.exporter.formats.native.recorder import Recorder, view_of
 from genexport.exporter.formats.unsupported import require_handled
 from genexport.exporter.graph import Loop
 
@@ -33,38 +34,42 @@ class RecordedLoop(nn.Module):
                 place, pointer = recorder.pointer_to(stacks[-1][0], step=y.nbytes)
                 recorder.store(place, y)
                 pointers.append(pointer)
-            self._update(carried, next_state)
+            for (old, pointer), new in zip(carried, next_state, strict=True):
+                pointers += self._carry(old, pointer, new)
         recorder.steps.append(Repeat(turns, body, [pointer for pointer in pointers if pointer.step]))
         return [x for x, _ in carried], stacks
 
-    def _update(self, carried: list[tuple[Tensor, Pointer]], next_state: list[Tensor]) -> None:
-        recorder = self.recorder
-        state_buffers = {pointer.start.owner for _, pointer in carried}
-        copies = []
-        for (old, pointer), new in zip(carried, next_state, strict=True):
-            require_handled((old.shape, old.dtype) == (new.shape, new.dtype), "A loop's state must keep its shape.")
-            if recorder.view(new) == recorder.view(old) or self._slide(old, pointer, new):
-                continue
-            # A value that lies in the state is set aside first, since an earlier copy could overwrite it.
-            copies.append((old, recorder.copy(new) if recorder.view(new).owner in state_buffers else new))
-        for old, new in copies:
-            recorder.store(old, new)
+    def _carry(self, old: Tensor, pointer: Pointer, new: Tensor) -> list[Pointer]:
+        """Writes a part of the next state where it overwrites nothing, and has `pointer` move there after the turn.
 
-    def _slide(self, old: Tensor, pointer: Pointer, new: Tensor) -> bool:
-        """If `new` is cat([old[n:], added]), writes `added` just past `old` and has the pointer move on by n rows."""
+        Returns any other pointer that this takes.
+        """
         recorder = self.recorder
-        parts = recorder.joined_from.get(recorder.view(new), ())
-        if len(parts) != 2 or not all(part.numel() for part in parts):
-            return False
-        kept, added = parts
-        if recorder.view(kept) != recorder.view(old[added.size(0) :]):
-            return False
-
-        layout = recorder.view(recorder.fresh(added.shape, added.dtype))
-        recorder.steps.append(Compute(replace(layout, memory=pointer, offset=old.nbytes), recorder.view(added)))
-        pointer.step = added.nbytes
-        pointer.window = old.nbytes
+        require_handled((old.shape, old.dtype) == (new.shape, new.dtype), "A loop's state must keep its shape.")
+        if recorder.view(new) == recorder.view(old):
+            return []
         buffer = pointer.start.owner
         assert isinstance(buffer, Buffer)
-        buffer.size = 2 * pointer.window + pointer.step
-        return True
+
+        added = self._rows_added(old, new)
+        if added is not None:  # they go just past the old state, which then slides over them
+            pointer.step, pointer.window = added.nbytes, old.nbytes
+            buffer.size = 2 * pointer.window + pointer.step
+            past_the_end = replace(view_of(pointer, torch.empty(added.shape, dtype=added.dtype)), offset=old.nbytes)
+            recorder.steps.append(Compute(past_the_end, recorder.view(added), may_be_early=True))
+            return []
+
+        # Otherwise two places take turns.
+        pointer.step, pointer.alternates = rounded_up(old.nbytes, CACHE_LINE), True
+        buffer.size = 2 * pointer.step
+        other = Pointer(replace(pointer.start, offset=pointer.step), -pointer.step, alternates=True)
+        recorder.steps.append(Compute(view_of(other, old), recorder.view(new), may_be_early=True))
+        return [other]
+
+    def _rows_added(self, old: Tensor, new: Tensor) -> Tensor | None:
+        """If `new` is cat([old[n:], added]), the n added rows."""
+        parts = self.recorder.joined_from.get(self.recorder.view(new), ())
+        if len(parts) != 2 or not all(part.numel() for part in parts):
+            return None
+        kept, added = parts
+        return added if self.recorder.view(kept) == self.recorder.view(old[added.size(0) :]) else None

@@ -30,12 +30,13 @@ class Constant:
 
 @dataclass(eq=False)
 class Pointer:
-    """An address that a loop moves by `step` after each turn."""
+    """An address that a loop moves by `step` after each turn. Without a step, it is another name for its start."""
 
     start: "View"
     step: int = 0
     # For a sliding window, its size. It is copied back to the start whenever it has moved clear of it.
     window: int = 0
+    alternates: bool = False  # every second turn, it steps back
 
 
 Memory = Buffer | Constant | Pointer
@@ -137,6 +138,8 @@ class Compute:
     out: View
     expression: Expression
     along_rows: str | None = None
+    # Nothing uses `out` before this step, and nothing changes it afterwards. So it could be written sooner.
+    may_be_early: bool = False
 
     @property
     def reads(self) -> list[View]:

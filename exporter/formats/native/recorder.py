@@ -75,13 +75,14 @@ class Recorder:
         return view if shape is None else view.broadcast_to(shape)
 
     def store(self, target: Tensor, source: Tensor) -> None:
+        """Into memory that holds nothing else, before or afterwards."""
         if target.numel():
-            self.steps.append(Compute(self.view(target), self.view(source, target.shape)))
+            self.steps.append(Compute(self.view(target), self.view(source, target.shape), may_be_early=True))
 
     def copy(self, x: Tensor) -> Tensor:
-        """A contiguous one."""
+        """A contiguous one, which may be changed later."""
         result = self.fresh(x.shape, x.dtype)
-        self.store(result, x)
+        self.steps.append(Compute(self.view(result), self.view(x)))
         return result
 
     @contextmanager

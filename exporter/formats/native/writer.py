@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from genexport.errors import UnavailableError
+from genexport.exporter.formats.native.copies import remove_copies
 from genexport.exporter.formats.native.fusion import simplify
 from genexport.exporter.formats.native.header import header
 from genexport.exporter.formats.native.llvm.object_file import ObjectFile
@@ -101,6 +102,7 @@ def _programs(graph: Graph) -> tuple[list[Program], int]:
             simplify(program)
             if longest:  # without a loop over samples, a call ends before a second thread has started
                 program.steps = shared(program.steps)
+            remove_copies(program)
             buffer_bytes = max(buffer_bytes, plan_memory(program))
             programs.append(program)
     return programs, buffer_bytes

@@ -5,7 +5,6 @@ added up input by input, whatever the tile. So a row's result does not depend on
 """
 
 import math
-import os
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from genexport.exporter.formats.native.llvm.code import BYTE, FLOAT, HALF, INT, 
 from genexport.exporter.formats.native.llvm.vector_math import Vector
 from genexport.exporter.formats.native.program import CACHE_LINE, MatMul
 
-READ_AHEAD = int(os.environ.get("RA", 1024))  # bytes
+READ_AHEAD = 2048  # bytes
 
 
 class Registers(NamedTuple):
@@ -98,13 +97,11 @@ class TileWriter:
         first_weights = code.plus(panel, column, self.column_bytes)
         zero = vector(INT if self.in_integers else FLOAT, lanes)(None)
         sums = [[code.variable(zero) for _ in range(columns // lanes)] for _ in rows]
-        # A tile that is narrower than the panel is followed by others, which gives time to fetch the next panel.
-        ahead = READ_AHEAD if columns == self.kernel.width else self.panel_bytes
 
         with code.counting(self.turns) as turn:
             start = code.plus(first_weights, turn, self.kernel.width * self.column_bytes)
             for line in range(0, columns * self.column_bytes, CACHE_LINE):
-                self._prefetch(code.plus(code.plus(start, ahead), line))
+                self._prefetch(code.plus(start, READ_AHEAD + line))
             weights = [self._weights(code.plus(start, i, self.column_bytes)) for i in range(0, columns, lanes)]
             for x_row, row_sums in zip(x_rows, sums, strict=True):
                 x = code.spread(code.read(code.plus(x_row, turn, 4), zero.type.element), lanes)
@@ -119,7 +116,7 @@ class TileWriter:
 
     def _prefetch(self, address: Value) -> None:
         """It cannot fault, so it may point past the weights."""
-        for_reading, to_the_nearest_cache, of_data = INT(0), INT(int(os.environ.get("LOC", 3))), INT(1)
+        for_reading, to_the_nearest_cache, of_data = INT(0), INT(3), INT(1)
         self.code.intrinsic(
             "llvm.prefetch.p0", VOID, self.code.pointer(address), for_reading, to_the_nearest_cache, of_data
         )

@@ -125,6 +125,9 @@ class Schedule:
     def _advance(self, pointer: Pointer) -> None:
         code = self.code
         moved = code.plus(self.word(pointer), pointer.step)
+        if pointer.alternates:
+            start = self.address(pointer.start)
+            moved = code.select(code.holds(self.word(pointer), "==", start), moved, start)
         self.set_word(pointer, moved)
         if pointer.window:
             start = self.address(pointer.start)

@@ -14,6 +14,8 @@ EXPONENT_BIAS = 127
 ROUNDER = 1.5 * 2**MANTISSA_BITS  # adding it leaves a float's nearest whole number in the lowest bits
 LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
+# The polynomial of degree 5 through (exp(x) - 1) / x at the Chebyshev points of ±0.35. It is right to 1.2e-8.
+EXPM1_OVER_X = (1.0000000114, 0.5000000014, 0.1666649877, 0.0416664569, 0.0083698615, 0.0013934532)
 # Abramowitz and Stegun, formula 7.1.26: erfc(x) = t * polynomial(t) * exp(-x²) with t = 1 / (1 + p x), to 1.5e-7.
 ERFC_P = 0.3275911
 ERFC_POLYNOMIAL = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -108,11 +110,13 @@ def sign(x: Vector) -> Vector:
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """The constant term first."""
-    result = x.filled(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.times_plus(x, coefficient)
-    return result
+    """The constant term first. Terms are paired, as in Estrin's scheme, so that few operations wait for each other."""
+    terms = [x.filled(float(coefficient)) for coefficient in coefficients]
+    while len(terms) > 1:
+        unpaired = terms[-1:] if len(terms) % 2 else []
+        terms = [high.times_plus(x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)] + unpaired
+        x = x * x
+    return terms[0]
 
 
 def _exponential_parts(x: Vector) -> tuple[Vector, Vector]:
@@ -121,7 +125,7 @@ def _exponential_parts(x: Vector) -> tuple[Vector, Vector]:
     exponent = shifted - (ROUNDER + EXPONENT_BIAS)
     small = exponent.times_plus(-LN2_LOW, exponent.times_plus(-LN2_HIGH, x))  # within ±0.35
     power = shifted.converted("bitcast", INT).instruction("shl", MANTISSA_BITS).converted("bitcast", FLOAT)
-    return power, small * _polynomial(small, [1 / math.factorial(n) for n in range(1, 8)])
+    return power, small * _polynomial(small, EXPM1_OVER_X)
 
 
 def exp(x: Vector) -> Vector:
