@@ -34,7 +34,9 @@ class ArtifactWriter:
         for writer in self.writers:
             graphs += self._share_of(writer, make_graphs(writer.plan()))
         if not self._share_of(self.main, graphs):
-            raise InputError(f"{self.row.title} takes none of this model's graphs.\nChoose another format.")
+            raise InputError(
+                f"The format {self.target.format} takes none of this model's graphs.\nChoose another format."
+            )
         return graphs
 
     def reductions(self, graphs: list[Graph]) -> Iterator[Reduction]:

@@ -4,7 +4,7 @@ import logging
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -12,11 +12,20 @@ from typing import Any, ClassVar
 
 import torch
 
-from genexport.errors import GenexportError, InputError, first_line
+from genexport.errors import GenexportError, InputError, UnavailableError, first_line
 from genexport.exporter.graph import Capabilities, Graph, Plan
 from genexport.exporter.source_lines import users_line_of
 from genexport.options import require_choice
-from genexport.registry import DEFAULT_FORMAT, DEFAULT_MAX_BATCH, DEVICES, MAX_BATCH, PRECISIONS, format_named, resolve
+from genexport.registry import (
+    DEFAULT_FORMAT,
+    DEFAULT_MAX_BATCH,
+    DEVICES,
+    FORMATS,
+    MAX_BATCH,
+    PRECISIONS,
+    format_named,
+    resolve,
+)
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.text import Tell, silent
 from genexport.version import __version__
@@ -45,6 +54,15 @@ class Target:
                 require_choice(self.options[option.name], option.choices, option.name)
         writer: Writer = resolve(row.writer)(self, progress)
         return writer
+
+
+def preferred_format_here() -> str:
+    """The first format that this machine can both write and run on its CPU."""
+    for name, row in FORMATS.items():
+        with suppress(UnavailableError):
+            if resolve(row.session).obstacle("cpu", Target(name).writer().details()) is None:
+                return name
+    return DEFAULT_FORMAT
 
 
 @dataclass(frozen=True)

@@ -49,9 +49,7 @@ def _tap_bytes(config: WaveNetConfig, plan: Plan) -> int:
 
 def _works_ahead(config: WaveNetConfig, plan: Plan) -> bool:
     """A large model does better to read its weights less often, and to share each multiplication between the cores."""
-    import os
-
-    return plan.can.work_beside_loops and _tap_bytes(config, plan) < int(os.environ.get("AH", SMALL_TAP))
+    return plan.can.work_beside_loops and _tap_bytes(config, plan) <= SMALL_TAP
 
 
 def _chunk_lengths(config: WaveNetConfig, plan: Plan) -> list[int]:
@@ -60,9 +58,7 @@ def _chunk_lengths(config: WaveNetConfig, plan: Plan) -> list[int]:
         return [1]
     if _works_ahead(config, plan):
         return [CHUNK_AHEAD]
-    # Where work is shared between cores, the model is large by now, and a loop costs next to nothing to start.
-    is_small = _tap_bytes(config, plan) <= SMALL_TAP and not plan.can.work_beside_loops
-    *longer, shortest = CHUNKS_IF_SMALL if is_small else CHUNKS_IF_LARGE
+    *longer, shortest = CHUNKS_IF_SMALL if _tap_bytes(config, plan) <= SMALL_TAP else CHUNKS_IF_LARGE
     useful = [length for length in longer if length <= max(config.dilations)]
     return [*useful, shortest]
 
@@ -74,7 +70,7 @@ class Generate(nn.Module):
         super().__init__()
         chunk_lengths = _chunk_lengths(eager.config, plan)
         ahead = _works_ahead(eager.config, plan)
-        self.stack = Stack(eager, plan, early_from=chunk_lengths[-1] * (2 if ahead else 1), condition_is_early=ahead)
+        self.stack = Stack(eager, plan, early_from=chunk_lengths[-1] * (2 if ahead else 1), works_ahead=ahead)
         layers = list(self.stack.each_layer())
         self.history_rules = [History.of(layer, chunk_lengths, plan.can.slide_state) for layer in layers]
 

@@ -124,8 +124,8 @@ class Chunk(Body):
 class ChunkAhead(Chunk):
     """Multiplies the early taps for the next chunk, and runs this one on the sums that the chunk before it made.
 
-    Its loop then needs nothing of those multiplications, so a second core can make them meanwhile. It holds every layer,
-    and its early delays are at least twice its length.
+    Its loop then needs nothing of those multiplications, so a second core can make them meanwhile. It holds every
+    layer, and its early delays are at least twice its length.
     """
 
     def __init__(self, stack: Stack, inner: Body, length: int, history_rules: dict[int, History]) -> None:

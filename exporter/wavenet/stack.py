@@ -21,6 +21,7 @@ from genexport.reference.wavenet.model import WaveNet
 
 SQRT_HALF = math.sqrt(0.5)
 RESCALED_EVERY = 4
+FIRST_SKIP_SHARE = 0.75  # of the layers. The others take a little longer than the skip connections of these
 
 # The input of a layer's gate: its tanh and sigmoid halves, as two tensors or side by side in one.
 GateInput = list[Tensor]
@@ -186,7 +187,8 @@ class Layer(nn.Module):
         early = {delay: weights[delay] / _growth(index) for delay in delays if delay >= early_from}
         late = {delay: weights[delay] / _growth(index) for delay in delays if delay < early_from}
         # Most of a lower precision's error would come from rounding the samples themselves, in the first layer.
-        exact = index == 0
+        # A class is a whole vector with nothing faint in it, so wide inputs are exact enough for that.
+        exact = index == 0 and (basis is not None or not plan.can.keep_int8_inputs_wide)
         has_early = bool(early) or condition_is_early
         self.early = Taps(early, condition_weights, None, basis, plan, exact) if has_early else None
         self.late = Taps(late, None if has_early else condition_weights, late_bias, basis, plan, exact)
@@ -210,13 +212,11 @@ class Layer(nn.Module):
 
 
 class Stack(Constants):
-    """All the folded weights."""
+    """All the folded weights. With `works_ahead`, they are divided so that a second core can take its share."""
 
     offsets: Tensor  # (layers, channels): each layer's offset, times its growth
 
-    def __init__(
-        self, eager: WaveNet, plan: Plan, early_from: float = math.inf, condition_is_early: bool = False
-    ) -> None:
+    def __init__(self, eager: WaveNet, plan: Plan, early_from: float = math.inf, works_ahead: bool = False) -> None:
         super().__init__()
         self.config = eager.config
         self.gate_parts = _gate_parts(plan)
@@ -236,14 +236,17 @@ class Stack(Constants):
             basis = plane if i == 0 and self.config.scalar_input else None
             last = layer is eager_layers[-1]
             self.layers.append(
-                Layer(layer, self.prepare_condition, offsets[i], basis, i, early_from, condition_is_early, plan, last)
+                Layer(layer, self.prepare_condition, offsets[i], basis, i, early_from, works_ahead, plan, last)
             )
 
         # All skip connections are one multiplication, of every layer's gate output side by side.
         skips = list(zip((layer.conv1x1_skip for layer in eager_layers), self.config.skip_scales, strict=True))
-        skip_weights = torch.cat([_matrix(conv) * scale for conv, scale in skips])
+        skip_weights = [_matrix(conv) * scale for conv, scale in skips]
         skip_bias = torch.stack([_bias(conv) * scale for conv, scale in skips]).sum(0)
-        self.skip = Affine(skip_weights, skip_bias, rows=Rows.MANY)
+        # Or two, so that a second core can take the first layers' part while the last layers run.
+        self.first_skip_count = count = int(FIRST_SKIP_SHARE * len(skips)) if works_ahead else 0
+        self.first_skip = Affine(torch.cat(skip_weights[:count]), rows=Rows.MANY) if count else None
+        self.skip = Affine(torch.cat(skip_weights[count:]), skip_bias, rows=Rows.MANY)
         _, hidden, _, logits = eager.last_conv_layers
         self.hidden = Affine(_matrix(hidden), _bias(hidden))
         self.logits = Affine(_matrix(logits), _bias(logits), exact=True)
@@ -253,6 +256,8 @@ class Stack(Constants):
 
     def head(self, gate_outputs: list[Tensor]) -> Tensor:
         """The logits, from every layer's gate output."""
-        skipped = self.skip(torch.cat(gate_outputs, 1)).relu()
+        count = self.first_skip_count
+        first_part = None if self.first_skip is None else self.first_skip(torch.cat(gate_outputs[:count], 1))
+        skipped = self.skip(torch.cat(gate_outputs[count:], 1), first_part).relu()
         logits: Tensor = self.logits(self.hidden(skipped).relu())
         return logits

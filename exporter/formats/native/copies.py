@@ -6,6 +6,7 @@ from genexport.exporter.formats.native.program import (
     Buffer,
     Compute,
     MatMul,
+    Memory,
     Pointer,
     Program,
     Repeat,
@@ -40,7 +41,7 @@ def remove_copies(program: Program) -> None:
 def _without_copies(steps: list[Step], new_places: dict[Buffer, Pointer]) -> list[Step]:
     """Adds to `new_places` the buffers whose copies it leaves out."""
     removed: set[Step] = set()
-    written_here: set[object] = set()  # a value from outside a loop cannot move to a place inside it
+    written_here: set[Memory] = set()  # a value from outside a loop cannot move to a place inside it
     for step in steps:
         written = {part.out.owner for part in arithmetic_in([step])}
         if isinstance(step, Repeat):

@@ -9,6 +9,7 @@ from genexport.exporter.formats.native.program import (
     Compute,
     Expression,
     MatMul,
+    Memory,
     Program,
     Repeat,
     Step,
@@ -22,17 +23,17 @@ def simplify(program: Program) -> None:
     reads = Counter(view.owner for step in arithmetic_in(steps) for view in step.reads)
     reads.update(view.owner for view in program.outputs)
     writes = Counter(step.out.owner for step in arithmetic_in(steps))
-    passed_on_once = {memory for memory in writes if reads[memory] == 1 and writes[memory] == 1}
+    passed_on_once: set[Memory] = {memory for memory in writes if reads[memory] == 1 and writes[memory] == 1}
     program.steps = _fused(steps, passed_on_once)
 
 
-def _needed_memory(program: Program) -> set[object]:
+def _needed_memory(program: Program) -> set[Memory]:
     """All that the outputs depend on."""
-    sources: dict[object, list[object]] = {}
+    sources: dict[Memory, list[Memory]] = {}
     for step in arithmetic_in(program.steps):
         sources.setdefault(step.out.owner, []).extend(view.owner for view in step.reads)
-    needed: set[object] = set()
-    waiting: list[object] = [view.owner for view in program.outputs]
+    needed: set[Memory] = set()
+    waiting: list[Memory] = [view.owner for view in program.outputs]
     while waiting:
         memory = waiting.pop()
         if memory not in needed:
@@ -41,7 +42,7 @@ def _needed_memory(program: Program) -> set[object]:
     return needed
 
 
-def _without_unread(steps: list[Step], needed: set[object]) -> list[Step]:
+def _without_unread(steps: list[Step], needed: set[Memory]) -> list[Step]:
     kept: list[Step] = []
     for step in steps:
         if isinstance(step, Repeat):
@@ -52,7 +53,7 @@ def _without_unread(steps: list[Step], needed: set[object]) -> list[Step]:
     return kept
 
 
-def _fused(steps: list[Step], passed_on_once: set[object]) -> list[Step]:
+def _fused(steps: list[Step], passed_on_once: set[Memory]) -> list[Step]:
     """A step moves into its only reader, if that reads the result just as it was written."""
     producers: dict[View, Compute] = {}
     merged: set[Step] = set()

@@ -1,6 +1,7 @@
 """Gives each buffer its place in the workspace. Buffers that are never needed at once share one, which stays cached."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from genexport.exporter.formats.native.program import (
     CACHE_LINE,
@@ -14,42 +15,51 @@ from genexport.exporter.formats.native.program import (
 )
 
 
+class Worker(Enum):
+    """Who first uses a buffer."""
+
+    MAIN = auto()
+    JOB = auto()
+    URGENT_JOB = auto()
+
+
 @dataclass
 class Lifetime:
     """Counted in steps, with the body of a loop counted once."""
 
     first: int
     last: int
-    on_second_core: bool
+    worker: Worker
 
 
 class Timeline:
     def __init__(self, program: Program) -> None:
         self.now = 0
         self.lifetimes: dict[Buffer, Lifetime] = {}
-        self._use(program.inputs, False)
-        self._walk(program.steps, False)
-        self._use(program.outputs, False)
+        self._use(program.inputs, Worker.MAIN)
+        self._walk(program.steps, Worker.MAIN)
+        self._use(program.outputs, Worker.MAIN)
 
-    def _use(self, views: list[View], on_second_core: bool) -> set[Buffer]:
+    def _use(self, views: list[View], worker: Worker) -> set[Buffer]:
         buffers = [view.owner for view in views if isinstance(view.owner, Buffer)]
         for buffer in buffers:
-            self.lifetimes.setdefault(buffer, Lifetime(self.now, self.now, on_second_core)).last = self.now
+            self.lifetimes.setdefault(buffer, Lifetime(self.now, self.now, worker)).last = self.now
         self.now += 1
         return set(buffers)
 
-    def _walk(self, steps: list[Step], on_second_core: bool) -> set[Buffer]:
+    def _walk(self, steps: list[Step], worker: Worker) -> set[Buffer]:
         """Returns the buffers that the steps use."""
         used: set[Buffer] = set()
         for step in steps:
             start = self.now
             if isinstance(step, Repeat):
-                inside = self._use([pointer.start for pointer in step.pointers], on_second_core)
-                inside |= self._walk(step.body, on_second_core)
+                inside = self._use([pointer.start for pointer in step.pointers], worker)
+                inside |= self._walk(step.body, worker)
             elif isinstance(step, SideBySide):
-                inside = self._walk(step.helper, True) | self._walk(step.main, False)
+                inside = self._walk(step.helper, Worker.URGENT_JOB if step.is_urgent else Worker.JOB)
+                inside |= self._walk(step.main, worker)
             else:
-                used |= self._use([step.out, *step.reads], on_second_core)
+                used |= self._use([step.out, *step.reads], worker)
                 continue
             # What was there at the start may be needed to the end: by the next turn, or by the slower core.
             for buffer in inside:
@@ -64,12 +74,12 @@ def plan_memory(program: Program) -> int:
     """Fills in the program's offsets, and returns the size of them all."""
     lifetimes = Timeline(program).lifetimes
     end = 0
-    # Each core has a region of its own. Their steps overlap in time, and a cache line is slow to change hands.
-    for on_second_core in (False, True):
+    # Each worker has a region of its own. Their steps overlap in time, and a cache line is slow to change hands.
+    for worker in Worker:
         region_start = end
         in_use: list[tuple[int, int, int]] = []  # (start, end, the last step that needs it)
         for buffer, lifetime in lifetimes.items():  # in the order of their first use
-            if lifetime.on_second_core != on_second_core:
+            if lifetime.worker != worker:
                 continue
             size = rounded_up(buffer.size, CACHE_LINE)
             in_use = sorted(place for place in in_use if place[2] >= lifetime.first)

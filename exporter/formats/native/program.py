@@ -173,6 +173,7 @@ class SideBySide:
 
     main: list["Step"]
     helper: list["Step"]
+    is_urgent: bool = False  # it lies in the `main` of another, whose helper breaks off to do this first
 
 
 Step = Compute | MatMul | Repeat | SideBySide

@@ -61,7 +61,7 @@ class Recording(TorchFunctionMode):
 
 
 def _flattened(arguments: list[Any]) -> list[Any]:
-    flat = []
+    flat: list[Any] = []
     for argument in arguments:
         flat += argument if isinstance(argument, list | tuple) else [argument]
     return flat

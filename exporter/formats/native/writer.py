@@ -85,7 +85,7 @@ class NativeWriter(Writer):
 
 
 def _programs(graph: Graph) -> tuple[list[Program], int]:
-    """For each number of rows, the fewest first, and each size of the other axes. Also the most memory that one needs."""
+    """For each number of rows, the fewest first, and each size of the other axes; and the most memory for one."""
     ranges = graph.signature.ranges
     others = {axis: range(least, most + 1) for axis, (least, _, most) in ranges.items() if axis not in (BATCH, SAMPLES)}
     longest = {SAMPLES: ranges[SAMPLES].most} if SAMPLES in ranges else {}

@@ -1,6 +1,6 @@
 """The ONNX nodes for each PyTorch call that our graphs make. Each function returns the names of its results.
 
-A function names every argument that it handles, and calls `require_handled` for the values that it does not. So a call is
+A function names every argument that it handles, and calls `require_handled` on their values. So a call is
 either written exactly as PyTorch computes it, or refused.
 """
 

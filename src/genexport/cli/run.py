@@ -8,7 +8,7 @@ from typer import Argument, Option
 from genexport.cli.arguments import ForceOutputs, FormatName, PrecisionName
 from genexport.cli.output import activity, progress_bar, say, show_report
 from genexport.options import given_options, require_choice, require_declared
-from genexport.registry import MODELS, resolve
+from genexport.registry import DEFAULT_FORMAT, MODELS, resolve
 
 DEMOS = {name: model.demo for name, model in MODELS.items() if model.demo}
 
@@ -46,7 +46,7 @@ def demo_command(
     force: ForceOutputs = False,
 ) -> None:
     """Export, validate and run a small built-in model."""
-    from genexport.exporter.formats.writer import Target
+    from genexport.exporter.formats.writer import Target, preferred_format_here
     from genexport.reference.checkpoints.loader import Source
     from genexport.runtime.files.outputs import Output, prepare_outputs
     from genexport.runtime.load import load
@@ -57,7 +57,9 @@ def demo_command(
     prepare_outputs([Output(out / demo.output, resolve(demo.output_kind), derived=True)], force=force)
     with activity() as progress:
         job = Export(model, Source(folder / demo.checkpoint), progress=progress)
-        report = job.add(Target(), out / demo.bundle, force=False, forget_failures=False)
+        # The default format is for other programs to open. The preferred one is the fastest, where it can run.
+        for format in dict.fromkeys([DEFAULT_FORMAT, preferred_format_here()]):
+            report = job.add(Target(format), out / demo.bundle, force=False, forget_failures=False)
     show_report(report)
     inputs = [folder / name for name in demo.inputs]
     _run_files(load(out / demo.bundle), inputs, out / demo.output, force, dict(demo.run_options))

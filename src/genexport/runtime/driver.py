@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from genexport.errors import GenexportError, InputError, first_line
+from genexport.errors import GenexportError, InputError, UnavailableError, first_line
 from genexport.registry import format_named, resolve
 from genexport.runtime.arrays import Arrays
 from genexport.runtime.bundle.folder import Bundle
@@ -90,6 +90,8 @@ class Driver(ABC):
 
     def _open(self, graph: str, threads: int) -> Session:
         entry = self.artifact.graphs[graph]
+        if obstacle := self.session_types[graph].obstacle(self.device, self.artifact.details):
+            raise UnavailableError(f"The {graph} graph cannot run: {obstacle}.")
         data = tuple(self._files[name] for name in entry.data)
 
         def open_session(file: Path | bytes) -> Session:

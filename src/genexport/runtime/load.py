@@ -77,9 +77,8 @@ def open_artifact(bundle: Bundle, artifact: Artifact, device: object, threads: i
     obstacles = []
     for candidate in device_order(device):
         try:
-            for session_type in session_types(artifact).values():
-                if obstacle := session_type.obstacle(candidate, artifact.details):
-                    raise UnavailableError(obstacle)
+            if obstacle := session_types(artifact)[driver_type.main_graph].obstacle(candidate, artifact.details):
+                raise UnavailableError(obstacle)
             driver: Driver = driver_type(bundle, artifact, candidate, threads)
             driver.warm_up()
             return driver
@@ -109,12 +108,25 @@ def load(
     known = by_preference(trusted)
     obstacles = [f"{opened.manifest.label(a)} needs a newer genexport" for a in trusted if a not in known]
     for candidate in devices:
+        passed_over: list[tuple[Artifact, str]] = []
         for artifact in known:
             if artifact.validation.failures_against(candidate):
                 obstacles.append(f"{opened.manifest.label(artifact)} cannot be trusted on {candidate}")
                 continue
             try:
-                return open_artifact(opened, artifact, candidate, threads)
+                driver = open_artifact(opened, artifact, candidate, threads)
             except UnavailableError as error:
                 obstacles.append(str(error))
+                passed_over.append((artifact, str(error)))
+                continue
+            if candidate == "cpu":  # on CUDA it is usual that only some formats are installed
+                _warn_of_second_choice(opened, artifact, passed_over)
+            return driver
     raise UnavailableError("\n".join([f"Nothing in {opened.folder} can run as asked.", *obstacles]))
+
+
+def _warn_of_second_choice(bundle: Bundle, chosen: Artifact, passed_over: list[tuple[Artifact, str]]) -> None:
+    """It may be many times slower than the artifact that the user expects to run."""
+    for artifact, reason in passed_over:
+        if "cpu" in FORMATS[artifact.format].devices and artifact.key.kind != chosen.key.kind:
+            warn(f"In {bundle.folder}, {reason}. {bundle.manifest.label(chosen)} is used instead.")

@@ -10,6 +10,7 @@ import numpy as np
 from genexport.errors import GenexportError, first_line
 from genexport.options import flag_of
 from genexport.registry import FORMATS, resolve
+from genexport.runtime.bundle.held_file import HeldFile
 from genexport.runtime.bundle.signature import BATCH, Port, Range, Signature
 from genexport.runtime.sessions.session import Session, SessionInput
 
@@ -28,27 +29,29 @@ def findings() -> Iterator[Finding]:
         # A format is tried once for each choice of an option, such as which library builds it.
         choices = [{option.name: choice} for option in row.options for choice in option.choices]
         for options in choices or [{}]:
-            yield from _try_format(name, options)
+            with tempfile.TemporaryDirectory() as folder:
+                yield from _try_format(name, options, Path(folder))
 
 
-def _try_format(format: str, options: dict[str, Any]) -> Iterator[Finding]:
+def _try_format(format: str, options: dict[str, Any], folder: Path) -> Iterator[Finding]:
     row = FORMATS[format]
     title = " ".join([format, *(f"{flag_of(name)} {value}" for name, value in options.items())])
-    content = None
-    details = options
+    written = None
     try:
-        content, details = _write(format, options)
-        yield Finding(title, "export", "yes" if content else NOT_TRIED)
+        written = _write(format, options, folder)
+        yield Finding(title, "export", "yes" if written else NOT_TRIED)
     except GenexportError as error:
         yield Finding(title, "export", f"no: {error}")
     except ModuleNotFoundError as error:
         yield Finding(title, "export", f"no: {error.name} is not installed (pip install {error.name})")
     for device in row.devices:
-        yield Finding(title, f"run on {device}", _run(resolve(row.session), device, content, details))
+        session_type = resolve(row.session)
+        obstacle = session_type.obstacle(device, written.details if written else options)
+        yield Finding(title, f"run on {device}", f"no: {obstacle}" if obstacle else _run(session_type, device, written))
 
 
-def _write(format: str, options: dict[str, Any]) -> tuple[bytes | None, dict[str, Any]]:
-    """A file that doubles its input, and the details that a manifest would record of it."""
+def _write(format: str, options: dict[str, Any], folder: Path) -> SessionInput | None:
+    """A graph that doubles its input, unless the format takes too long to write."""
     import torch
 
     from genexport.exporter.formats.writer import Destination, Target
@@ -60,20 +63,17 @@ def _write(format: str, options: dict[str, Any]) -> tuple[bytes | None, dict[str
 
     writer = Target(format, options=options).writer()
     if FORMATS[format].slow_to_write:
-        return None, options
-    with tempfile.TemporaryDirectory() as folder:
-        files = writer.write([Graph("probe", Double(), SIGNATURE)], Destination(Path(folder), "fp32"))
-        return Path(folder, files["probe"].file).read_bytes(), writer.details()
+        return None
+    (entry,) = writer.write([Graph("probe", Double(), SIGNATURE)], Destination(folder, "fp32")).values()
+    data = tuple(HeldFile(folder / name) for name in entry.data)
+    return SessionInput("probe", (folder / entry.file).read_bytes(), SIGNATURE, writer.details(), data)
 
 
-def _run(session_type: type[Session], device: str, content: bytes | None, details: dict[str, Any]) -> str:
-    if obstacle := session_type.obstacle(device, details):
-        return f"no: {obstacle}"
-    if content is None:
+def _run(session_type: type[Session], device: str, written: SessionInput | None) -> str:
+    if written is None:
         return NOT_TRIED
     try:
-        session = session_type(SessionInput(content, SIGNATURE, details), device, threads=1)
-        y = session.run({"x": np.ones((2, 4), np.float32)})["y"]
+        y = session_type(written, device, threads=1).run({"x": np.ones((2, 4), np.float32)})["y"]
     except Exception as error:  # whatever stops it is the finding
         return f"no: {first_line(error)}"
     return "yes" if (y == 2).all() else "no: it computes a wrong result"

@@ -49,7 +49,7 @@ def describe_bundle(folder: Path) -> tuple[list[str], bool]:
             signature = graph.signature
             lines.append(f"  {with_size(graph.file)}: {_ports(signature.inputs)} -> {_ports(signature.outputs)}")
         data_files = {name for graph in artifact.graphs.values() for name in graph.data}
-        lines += [f"  {with_size(name)}: their weights" for name in sorted(data_files)]
+        lines += [f"  {with_size(name)}" for name in sorted(data_files)]
     lines += [f"{name} {fault}" for name, fault in faults.items()]
     return lines, not faults
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable
 from contextlib import ExitStack
 
-from genexport.exporter.formats.native.llvm import mailbox
 from genexport.exporter.formats.native.llvm.code import BIT, INT, LONG, POINTER, Code, Value
 from genexport.exporter.formats.native.llvm.layout import Layout, Setting
+from genexport.exporter.formats.native.llvm.mailbox import Slot
 from genexport.exporter.formats.native.llvm.schedule import TURNS, Schedule, is_stopped
 from genexport.exporter.formats.native.program import Program, View
 from genexport.runtime.bundle.signature import BATCH, SAMPLES, Port, Signature
@@ -87,7 +87,7 @@ def write_entry(
         code.write(code.plus(workspace, layout.of_word(key)), value)
 
     def end_with(status: Status) -> None:
-        mailbox.post(code, words[Setting.MAILBOX], Mailbox.CLOSED)
+        Slot(code, words[Setting.MAILBOX]).post(Mailbox.CLOSED)
         code.ret(INT(int(status)))
 
     with code.if_then(code.not_(_sizes_fit(code, signature, sizes))):
@@ -98,7 +98,8 @@ def write_entry(
         words[TURNS] = code.sdiv(sizes[SAMPLES], LONG(signature.stride))
     for key, value in words.items():
         set_word(key, value)
-    mailbox.open_mailbox(code, words[Setting.MAILBOX], workspace)
+    for is_urgent in (False, True):
+        Slot(code, words[Setting.MAILBOX], is_urgent).open(workspace)
 
     first_row = code.variable(0)
     with code.while_(lambda: code.holds(first_row.get(), "<", sizes[BATCH])):

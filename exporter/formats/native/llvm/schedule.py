@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from genexport.exporter.formats.native.llvm import mailbox
 from genexport.exporter.formats.native.llvm.code import BYTE, LONG, Code, Value
 from genexport.exporter.formats.native.llvm.layout import Kernel, Layout, Setting
+from genexport.exporter.formats.native.llvm.mailbox import Slot
 from genexport.exporter.formats.native.llvm.matmul_kernel import Arguments, MatMulKernel
 from genexport.exporter.formats.native.llvm.row_kernel import RowKernel
 from genexport.exporter.formats.native.program import (
@@ -137,11 +137,15 @@ class Schedule:
 
     def _side_by_side(self, step: SideBySide) -> None:
         helper = Schedule(self.code.module, self.layout, self.program)
-        helper.run(step.helper)
+        for each in step.helper:
+            helper.run([each])
+            if isinstance(each, MatMul) and not step.is_urgent:
+                Slot(helper.code, helper.word(Setting.MAILBOX), is_urgent=True).serve()
         job = self.code.ptrtoint(helper.finish(), LONG)
-        mailbox.post(self.code, self.word(Setting.MAILBOX), job)
+        slot = Slot(self.code, self.word(Setting.MAILBOX), step.is_urgent)
+        slot.post(job)
         self.run(step.main)
-        mailbox.collect(self.code, self.word(Setting.MAILBOX), job, self.workspace)
+        slot.collect(job, self.workspace)
 
 
 def is_stopped(code: Code, flag: Value) -> Value:

@@ -61,7 +61,7 @@ class HeldFile:
         self._require_unchanged(target)
 
     def _content(self) -> AbstractContextManager[Any]:
-        if self._descriptor is None:
+        if self._descriptor is None or not self.size:  # an empty file cannot be mapped
             return nullcontext(self.path.read_bytes())
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)  # it has no position to share
 

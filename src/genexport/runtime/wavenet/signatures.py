@@ -18,7 +18,7 @@ STATE_SCALARS = 3
 def signatures(
     config: Mapping[str, Any], max_batch: int, stride: int, host_loop: bool, whole_windows: bool
 ) -> dict[str, Signature]:
-    """By graph. `stride` and `host_loop` are those of `generate`. With `whole_windows`, `condition` takes one length."""
+    """By graph. `stride` and `host_loop` are those of `generate`. With `whole_windows`, `frames` is fixed."""
     bands = config["cin_channels"]
     pad = config["cin_pad"]
     batch = Range(1, 1, max_batch)

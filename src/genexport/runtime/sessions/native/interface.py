@@ -37,7 +37,7 @@ class Mailbox(IntEnum):
     CLOSED = 2
 
 
-MAILBOX_BYTES = 64
+MAILBOX_BYTES = 128
 ALIGNMENT = 64  # of the weights, the workspace and the mailbox
 
 
