@@ -1,5 +1,6 @@
 """Installs that never reach a network: each new environment borrows this one's dependencies."""
 
+import platform
 import shutil
 import sys
 import sysconfig
@@ -58,14 +59,14 @@ def test_each_distribution_runs_the_demo(distributions, tmp_path, kind):
     programs = environment(tmp_path / "venv", distributions[kind], lambda name: True)
     run(programs / "genexport", "demo", cwd=tmp_path)
     assert len(read_wav(tmp_path / "artifacts" / "demo" / "demo.wav")[0]) == 208 * 256
+    assert genexport.load(tmp_path / "artifacts" / "demo" / "voice").format == "native"
 
 
-def test_a_server_needs_only_numpy_and_onnx_runtime(distributions, exported, tmp_path):
-    programs = environment(
-        tmp_path / "venv", distributions["wheel"], lambda name: name.startswith(("numpy", "onnxruntime"))
-    )
+@pytest.mark.parametrize(("format", "engine"), [("onnx", "onnxruntime"), ("native", "llvmlite")])
+def test_a_server_needs_only_numpy_and_an_engine(distributions, exported, tmp_path, format, engine):
+    programs = environment(tmp_path / "venv", distributions["wheel"], lambda name: name.startswith(("numpy", engine)))
     program = "import genexport, numpy, sys; print(genexport.load(sys.argv[1]).generate(numpy.zeros((20, 3))).shape)"
-    assert run(programs / "python", "-c", program, exported(VOICE), cwd=tmp_path) == "(48,)\n"
+    assert run(programs / "python", "-c", program, exported(VOICE, format), cwd=tmp_path) == "(48,)\n"
 
 
 def test_help_imports_nothing_heavy():
@@ -77,5 +78,9 @@ def test_help_imports_nothing_heavy():
 
 def test_doctor_says_what_works_and_why_the_rest_does_not(cli):
     lines = [" ".join(line.split()) for line in cli("doctor").out.splitlines()]
-    assert {"onnx run on cpu yes", "torchscript export yes"} < set(lines)
+    assert {
+        "onnx run on cpu yes",
+        "torchscript export yes",
+        f"native --processor {platform.machine()} run on cpu yes",
+    } < set(lines)
     assert all(line.endswith(("yes", "not tried")) or " no: " in line for line in lines)

@@ -14,7 +14,7 @@ from support import HEAD, ROOT, VOICE, assert_conforms, checkpoint
 
 # The public names Recipe and --recipe belong to no one model: they are how users bring theirs.
 MODEL_WORDS = r"wavenet|pixelloss|fractalgen|timm|speaker|\bmels?\b|num_heads"
-FORMAT_WORDS = r'(?-i:"(onnx|tensorrt|torchscript|aoti)")'
+FORMAT_WORDS = r'(?-i:"(native|onnx|tensorrt|torchscript|aoti)")'
 SOURCES = [path for room in ("src", "reference", "exporter", "validation") for path in (ROOT / room).rglob("*.py")]
 
 

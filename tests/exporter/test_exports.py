@@ -10,6 +10,7 @@ from genexport.exporter.wavenet import forward, generate, history
 from genexport.reference import PixelLoss
 from genexport.validation.formats.onnx import onnx_nodes
 from support import (
+    COMMAND,
     HEAD,
     HEADS,
     ROOT,
@@ -19,13 +20,14 @@ from support import (
     checkpoint,
     random_head,
     random_wavenet,
+    run,
     snapshot,
 )
 
 SEEDS = range(int(os.environ.get("GENEXPORT_RANDOM_CONFIGS", "12")))
 
 
-@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+@pytest.mark.parametrize("format", ["native", "onnx", "torchscript"])
 @pytest.mark.parametrize("case", WAVENETS + HEADS)
 def test_artifacts_agree_with_upstream(exported, case, format):
     assert_conforms(case, genexport.load(exported(case, format)))
@@ -60,6 +62,15 @@ def test_random_heads_raise_no_false_alarm(tmp_path, seed):
     bundle = genexport.export("pixelloss", model, ("onnx", "onnx", "torchscript")[seed % 3], tmp_path)
     target, cond = torch.zeros(1, 3, 1, 1), [torch.randn(1, model.config.c_channels)]
     torch.testing.assert_close(genexport.load(bundle)(target, cond), model(target, cond), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_models_compile_to_native_code(tmp_path, monkeypatch, seed):
+    if seed % 3 == 0:
+        monkeypatch.setattr(generate, "SMALL_TAP", 0)  # as for a large model
+    model = random_wavenet(100 + seed)
+    assert_generates_like_eager(model, genexport.export("wavenet", model, "native", tmp_path / "voice"))
+    assert genexport.export("pixelloss", random_head(100 + seed), "native", tmp_path / "head").exists()
 
 
 def test_attention_with_scores_beyond_the_range_of_exp(tmp_path):
@@ -125,6 +136,12 @@ def test_onnx_is_standard_repeatable_and_free_of_paths(exported, tmp_path, case)
         onnx.checker.check_model(path, full_check=True)
         assert {node.domain for node in onnx_nodes(onnx.load(path).graph)} == {""}
         assert bytes(ROOT) not in path.read_bytes()
+
+
+def test_native_code_is_repeatable_and_needs_no_compiler(exported, tmp_path):
+    run(*COMMAND, "native", "wavenet", checkpoint(VOICE), "-o", tmp_path, env=os.environ | {"PATH": "/nowhere"})
+    code = {name: content for name, content in snapshot(tmp_path).items() if "linux" in name}
+    assert code and code.items() <= snapshot(exported(VOICE, "native")).items()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -103,14 +103,14 @@ def test_telemetry_is_off_in_a_triton_model(cli, exported):
     assert run(sys.executable, "-c", AT_IMPORT + program, env=environment) == "1\n"
 
 
-@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+@pytest.mark.parametrize("format", ["native", "onnx", "torchscript"])
 def test_a_forked_child_can_use_a_model_and_free_it(exported, format):
     assert run(sys.executable, "-c", FORK, exported(HEAD, format), timeout=200).split() == ["0", "0"]
 
 
-@pytest.mark.parametrize("case", [VOICE, HEAD])
-def test_no_edit_of_a_manifest_ends_in_a_traceback_or_takes_gigabytes(copied, case):
+@pytest.mark.parametrize(("case", "format"), [(VOICE, "onnx"), (HEAD, "onnx"), (HEAD, "native")])
+def test_no_edit_of_a_manifest_ends_in_a_traceback_or_takes_gigabytes(copied, case, format):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 
-    assert run(sys.executable, "-c", EDITS, copied(case), preexec_fn=limit, timeout=300) == "refused True\n"
+    assert run(sys.executable, "-c", EDITS, copied(case, format), preexec_fn=limit, timeout=300) == "refused True\n"

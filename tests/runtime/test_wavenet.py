@@ -15,14 +15,15 @@ from support import CASES, SPEAKERS, VOICE, WAVENETS, expected, log_mel, read_wa
 MEL = expected(VOICE)["generate_mel"]
 
 
-@pytest.fixture(params=["onnx", "torchscript"])
+@pytest.fixture(params=["native", "onnx", "torchscript"])
 def voice(request, exported):
     return genexport.load(exported(VOICE, request.param))
 
 
 @pytest.mark.parametrize("case", WAVENETS)
-def test_stream_equals_generate_however_the_mel_is_cut(exported, case):
-    model, data, random = genexport.load(exported(case)), expected(case), np.random.default_rng(0)
+@pytest.mark.parametrize("format", ["native", "onnx"])
+def test_stream_equals_generate_however_the_mel_is_cut(exported, case, format):
+    model, data, random = genexport.load(exported(case, format)), expected(case), np.random.default_rng(0)
     mel, speaker = data["generate_mel"], data.get("generate_speaker")
     mel = np.tile(mel, 1 + 2200 // (mel.shape[1] * model.hop_size))
     whole, frames = model.generate(mel, seed=5, speaker=speaker), mel.shape[1]
@@ -32,8 +33,9 @@ def test_stream_equals_generate_however_the_mel_is_cut(exported, case):
 
 
 @pytest.mark.parametrize("case", WAVENETS)
-def test_a_batch_of_unequal_mels_equals_separate_runs(exported, case):
-    model, data = genexport.load(exported(case)), expected(case)
+@pytest.mark.parametrize("format", ["native", "onnx"])
+def test_a_batch_of_unequal_mels_equals_separate_runs(exported, case, format):
+    model, data = genexport.load(exported(case, format)), expected(case)
     mel, noise, speaker = data["generate_mel"], data["generate_noise"], data.get("generate_speaker")
     lengths = [1, mel.shape[1], 2, mel.shape[1] - 1, 3]
     mels, noises = [mel[:, :n] for n in lengths], [noise[: n * model.hop_size] for n in lengths]
@@ -58,8 +60,9 @@ def test_the_first_audio_waits_only_for_the_upsampler(voice):
     assert len(taken) == 4  # 2 frames of padding, and 2 that cover 8 samples and the 20 which the stages see ahead
 
 
-def test_a_stream_holds_no_more_as_it_goes_on(exported):
-    stream = genexport.load(exported(VOICE)).stream(itertools.repeat(np.tile(MEL, 4)), seed=0)
+@pytest.mark.parametrize("format", ["native", "onnx"])
+def test_a_stream_holds_no_more_as_it_goes_on(exported, format):
+    stream = genexport.load(exported(VOICE, format)).stream(itertools.repeat(np.tile(MEL, 4)), seed=0)
     tracemalloc.start()
     held = [tracemalloc.get_traced_memory()[0] for _ in itertools.islice(stream, 200)]
     tracemalloc.stop()

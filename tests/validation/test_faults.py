@@ -40,7 +40,7 @@ def reexport(bundle, name, change_eager=lambda eager: None, wrap=lambda module: 
     with torch.no_grad():
         change_eager(eager)
         graph = next(g for g in resolve(MODELS[opened.manifest.model].graphs)(eager, writer.plan()) if g.name == name)
-        graph = reduced(graph, Reduction(artifact.precision))
+        graph = reduced(graph, Reduction(artifact.precision, wide_inputs=writer.capabilities().keep_int8_inputs_wide))
         writer.write([replace(graph, module=wrap(graph.module))], Destination(bundle, artifact.precision))
     put_hashes_right(bundle)
 
@@ -167,23 +167,92 @@ def wrong_dilation(eager):
 
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_a_forward_graph_with_a_wrong_dilation(copied, format):
+    reexport(bundle := copied(VOICE, format), "forward", wrong_dilation)
+    assert "forward" in failed(bundle)
+
+
+@pytest.mark.parametrize("format", ["native", "onnx", "torchscript"])
 @pytest.mark.parametrize(
     ("case", "graph", "change"),
     [
         (VOICE, "generate", wrong_dilation),
-        (VOICE, "forward", wrong_dilation),
         (VOICE, "generate", lambda eager: eager.conv_layers[0].conv1x1_skip.weight.mul_(1.01)),
         (CLASSES, "generate", lambda eager: setattr(eager, "config", replace(eager.config, legacy=True))),
         (HEAD, "sample", lambda eager: eager.blocks[0].attn.qkv.weight.mul_(1.01)),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_graphs_of_a_slightly_different_model(copied, format, case, graph, change):
     reexport(bundle := copied(case, format), graph, change)
     assert graph in failed(bundle)
 
 
-@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+class Changed(torch.nn.Module):
+    """A graph's module with one input or output changed."""
+
+    def __init__(self, module, side, position, change):
+        super().__init__()
+        self.module, self.side, self.position, self.change = module, side, position, change
+
+    def forward(self, *inputs):
+        return self.at("output", self.module(*self.at("input", inputs)))
+
+    def at(self, side, tensors):
+        return [self.change(x) if (side, i) == (self.side, self.position) else x for i, x in enumerate(tensors)]
+
+
+SPEECH = "wavenet-speech-mulaw"
+NATIVE_FAULTS = {
+    "state lost": (SPEECH, "generate", "output", 4, lambda state: state * 0.0),
+    "ignored noise": (SPEECH, "generate", "input", 1, lambda noise: noise * 0.0 + 0.5),
+    "a late condition": (SPEECH, "generate", "input", 0, lambda c: torch.cat([c[:256], c[:-256]])),
+    "rows mixed up": (SPEECH, "generate", "input", 0, lambda c: torch.cat([c[:, -1:], c[:, :-1]], 1)),
+    "audio too quiet": (SPEECH, "generate", "output", 0, lambda audio: audio * 0.99),
+    "ignored mask": (SPEECH, "condition", "input", 1, lambda mask: mask * 0.0 + 1.0),
+    "swapped branches": (HEAD, "sample", "input", 0, lambda cond: torch.cat([cond[-1:], cond[:-1]])),
+    "inverted temperature": (HEAD, "sample", "input", 2, lambda temperature: 1.0 / temperature),
+}
+
+
+@pytest.mark.parametrize("fault", NATIVE_FAULTS)
+def test_faults_in_native_code_at_the_lowest_precision(copied, fault):
+    case, graph, *change = NATIVE_FAULTS[fault]
+    reexport(bundle := copied(case, "native", "int8"), graph, wrap=lambda module: Changed(module, *change))
+    assert graph in {check.graph for check in failed(bundle).values()}
+
+
+@pytest.mark.parametrize(
+    ("precision", "name", "fault"),
+    [
+        ("fp32", "llvm.vector_math.LN2_LOW", 0.0),
+        ("fp32", "llvm.vector_math.EXPM1_OVER_X", (1.0, 1 / 2, 1 / 6)),
+        ("int8", "matrices.MAX_INPUT_LEVEL", 3),
+        ("int8", "matrices.MAX_INPUT_LEVEL", 2**16 - 1),
+    ],
+    ids=["a rough logarithm of 2", "a rough exponential", "coarse inputs", "inputs that overflow"],
+)
+def test_faults_in_the_native_compiler(copied, monkeypatch, precision, name, fault):
+    bundle = copied(SPEECH, "native", precision)
+    monkeypatch.setattr(f"genexport.exporter.formats.native.{name}", fault)
+    reexport(bundle, "generate")
+    assert "generate" in {check.graph for check in failed(bundle).values()}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_native_code_that_is_compiled_again_without_a_fault_passes(copied, precision):
+    reexport(bundle := copied(SPEECH, "native", precision), "generate")
+    assert genexport.validate(bundle, "cpu").passed
+
+
+def test_truncated_native_code(copied):
+    (path,) = (bundle := copied(VOICE, "native")).glob("generate.*.o")
+    path.write_bytes(path.read_bytes()[:20_000])
+    put_hashes_right(bundle)
+    assert "cannot be opened" in failed(bundle)["execution"].detail
+
+
+@pytest.mark.parametrize("format", ["native", "onnx", "torchscript"])
 def test_fp16_overflow(copied, format):
     def overflow(eager):  # in fp32 the norm that follows undoes this
         eager.cond_proj.weight *= 1e6

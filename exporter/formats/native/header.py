@@ -12,6 +12,7 @@ from genexport.runtime.sessions.native.interface import (
     MAILBOX_BYTES,
     Description,
     Status,
+    size_arguments,
     symbol,
 )
 
@@ -23,7 +24,7 @@ def header(graph: Graph, description: Description, processor: str, code_file: st
     inputs = {port.name: f"const {C_TYPES[port.dtype]} *" for port in signature.inputs}
     outputs = {port.name: f"{C_TYPES[port.dtype]} *" for port in signature.outputs}
     own = {"weights": "const void *", "workspace": "void *", "mailbox": "void *", "stop": "const volatile char *"}
-    parameters = own | dict.fromkeys(signature.ranges, "int64_t ") | inputs | outputs
+    parameters = own | dict.fromkeys(size_arguments(signature), "int64_t ") | inputs | outputs
 
     numbers = {"weight_bytes": description.weight_bytes, "workspace_bytes": description.workspace_bytes}
     for axis, (least, _, most) in signature.ranges.items():

@@ -43,7 +43,7 @@ def multiply(recorder: Recorder, x: Tensor, weight: Tensor) -> Tensor:
             packed = recorder.constants.made_from(weight[:, columns], _packed)
             step = MatMul(recorder.view(result[:, columns]), recorder.view(rows), view_of(packed, packed.values))
             recorder.steps.append(step)
-    return result[:, :outputs].view(*x.shape[:-1], outputs)
+    return result.reshape(*x.shape[:-1], -1)[..., :outputs]
 
 
 def reduce_rows(kind: str, recorder: Recorder, x: Tensor) -> Tensor:

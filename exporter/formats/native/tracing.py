@@ -21,7 +21,7 @@ FORMAT = "native code"
 # Calls that read no element: they give a view, or a fact such as a size. "get" is any attribute.
 READING_NOTHING = {
     "get", "dim", "size", "stride", "numel", "len", "is_contiguous", "storage_offset", "untyped_storage",
-    "getitem", "chunk", "split", "squeeze", "unsqueeze", "permute", "movedim", "view",
+    "chunk", "split", "squeeze", "unsqueeze", "permute", "movedim",
 }  # fmt: skip
 RESHAPES = {"reshape", "flatten"}  # a view where the strides allow it, and otherwise a copy
 RECORDED_FORMS = {Loop: RecordedLoop, HalfMatMul: WidenedMatMul, Int8MatMul: IntegerMatMul}
@@ -36,7 +36,7 @@ class Recording(TorchFunctionMode):
         recorder = self.recorder
         kwargs = kwargs or {}
         name = function.__name__.strip("_")
-        if name in READING_NOTHING and name != "getitem":
+        if name in READING_NOTHING:
             return function(*args, **kwargs)
         operands = _flattened([*args, *kwargs.values()])
         if not any(map(recorder.is_stand_in, operands)):  # it is computed from constants alone, so it is done now

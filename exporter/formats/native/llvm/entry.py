@@ -10,7 +10,7 @@ from genexport.exporter.formats.native.llvm.mailbox import Slot
 from genexport.exporter.formats.native.llvm.schedule import TURNS, Schedule, is_stopped
 from genexport.exporter.formats.native.program import Program, View
 from genexport.runtime.bundle.signature import BATCH, SAMPLES, Port, Signature
-from genexport.runtime.sessions.native.interface import Mailbox, Status
+from genexport.runtime.sessions.native.interface import Mailbox, Status, size_arguments
 
 # A program may run with rows to spare, if at least this share of them is used. Two smaller ones would be slower.
 LEAST_FILL = 0.7
@@ -69,8 +69,9 @@ def argument_types(signature: Signature) -> list[Value]:
 
 def argument_words(signature: Signature) -> list[Hashable]:
     """Where each argument is kept. The workspace itself needs no word, but is given one."""
+    sizes = map(_size_word, size_arguments(signature))
     ports = map(_port_word, signature.inputs + signature.outputs)
-    return [Setting.WEIGHTS, "workspace", Setting.MAILBOX, Setting.STOP, *map(_size_word, signature.ranges), *ports]
+    return [Setting.WEIGHTS, "workspace", Setting.MAILBOX, Setting.STOP, *sizes, *ports]
 
 
 def write_entry(

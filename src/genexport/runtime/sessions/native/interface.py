@@ -63,5 +63,10 @@ def symbol(graph: str, part: str) -> str:
     return f"genexport_{graph}_{part}"
 
 
+def size_arguments(signature: Signature) -> list[str]:
+    """The axes whose sizes a call passes, in order. They come after four pointers, and before the ports."""
+    return sorted(signature.ranges)
+
+
 def signature_text(signature: Signature) -> str:
     return json.dumps(asdict(signature), sort_keys=True)

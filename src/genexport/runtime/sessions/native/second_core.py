@@ -8,10 +8,11 @@ The results are the same either way.
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from genexport.runtime.sessions.native.interface import ALIGNMENT, MAILBOX_BYTES, Mailbox
+from genexport.runtime.sessions.native.library import Library
 
 LEAST_SHARE = 0.75  # of a call's time that each thread must have had a core
 SHORTEST_REST = 0.05  # seconds without a helper. It doubles each time that the cores are still busy
@@ -19,8 +20,8 @@ LONGEST_REST = 3.2
 
 
 class SecondCore:
-    def __init__(self, help: Callable[[int], None]) -> None:
-        self.help = help
+    def __init__(self, library: Library) -> None:
+        self.library = library
         self.rest = SHORTEST_REST
         self.resting_until = 0.0
 
@@ -36,7 +37,7 @@ class SecondCore:
         seconds_on_a_core = []
 
         def run_helper() -> None:
-            self.help(ctypes.addressof(message))
+            self.library.help(ctypes.addressof(message))
             seconds_on_a_core.append(time.thread_time())
 
         helper = threading.Thread(target=run_helper, name="genexport helper")

@@ -15,7 +15,7 @@ from genexport.errors import InputError
 from genexport.runtime.arrays import Array
 from genexport.runtime.bundle.signature import BATCH, SAMPLES
 from genexport.runtime.interruption import STOP_FLAG, map_interruptibly
-from genexport.runtime.sessions.native.interface import INSTRUCTION_SETS, Status, this_processor
+from genexport.runtime.sessions.native.interface import INSTRUCTION_SETS, Status, size_arguments, this_processor
 from genexport.runtime.sessions.native.library import best_instruction_set, on_huge_pages, open_library
 from genexport.runtime.sessions.native.second_core import SecondCore
 from genexport.runtime.sessions.session import Named, Session, SessionInput, run_in_steps
@@ -36,8 +36,9 @@ class NativeSession(Session):
     def __init__(self, graph: SessionInput, device: str, threads: int) -> None:
         self.signature = graph.signature
         self.library = open_library(graph)
+        self.size_arguments = size_arguments(graph.signature)
         self.weights_address = self.library.weights.ctypes.data
-        self.second_core = SecondCore(self.library.help) if threads > 1 and SAMPLES in self.signature.ranges else None
+        self.second_core = SecondCore(self.library) if threads > 1 and SAMPLES in self.signature.ranges else None
         self.spare_workspaces: list[np.ndarray] = []  # one is made for each call that overlaps with others
 
     @classmethod
@@ -100,14 +101,14 @@ class NativeSession(Session):
         except IndexError:
             workspace = on_huge_pages(self.library.description.workspace_bytes)
         stop_flag = STOP_FLAG.get()
-        helped = self.second_core and work >= WORTH_A_HELPER
-        with self.second_core.mailbox() if self.second_core and helped else nullcontext(0) as mailbox:
+        second_core = self.second_core if work >= WORTH_A_HELPER else None
+        with second_core.mailbox() if second_core else nullcontext(0) as mailbox:
             status: int = self.library.run(
                 self.weights_address,
                 workspace.ctypes.data,
                 mailbox,
                 0 if stop_flag is None else ctypes.addressof(stop_flag),
-                *[sizes[axis] for axis in self.signature.ranges],
+                *[sizes[axis] for axis in self.size_arguments],
                 *[x.ctypes.data for x in arrays],
             )
         self.spare_workspaces.append(workspace)
