@@ -92,18 +92,81 @@ def wavenet():
             compare(f"{name}, batch {batch}, over a one-step ONNX loop", target, ours, *loops)
 
 
+def native():
+    for name, precision, threads, targets in (
+        ("24×128", "fp32", None, {1: 5, 32: 5}),
+        ("24×128", "fp16", None, {1: 9}),
+        ("24×128", "int8", None, {1: 18, 32: 12}),
+        ("24×128", "int8", 1, {1: 13}),
+        ("24×128", "centred int8", None, {1: None}),
+        ("30×128 µ-law", "fp32", None, {1: 8}),
+        ("30×128 µ-law", "int8", None, {1: 28}),
+        ("24×512", "int8", None, {1: 18, 8: 12}),
+    ):
+        folder = centred_bundle(name, "native") if precision == "centred int8" else bundle(name, "native", precision)
+        for batch, target in targets.items():
+            loops = [(64 * batch, loop) for loop in baselines.step_loops(eager(name), batch, 64)]
+            ours = generation(genexport.load(folder, threads=threads), batch, 32 if batch == 1 and "128" in name else 8)
+            title = f"{name} native {precision}{', one core' if threads else ''}, batch {batch}"
+            compare(f"{title}, over a one-step ONNX loop", target, ours, *loops)
+    ours = generation(genexport.load(bundle("24×128", "native", "int8")), 1, 32)
+    compare("24×128 native int8, batch 1, over eager", None, ours, eager_generation("24×128"))
+    sampling("PixelLoss 3×128", {1: (4.5, 24), 4096: (10, 14)}, "native", "fp32")
+    sampling("PixelLoss 3×128", {1: (8, 40), 4096: (18, 25)}, "native", "int8")
+
+
+BUSY = """
+import sys, time, numpy, genexport
+model, mel = genexport.load(sys.argv[1], threads=int(sys.argv[2])), numpy.zeros((80, 32))
+start, samples = time.perf_counter(), 0
+while time.perf_counter() < start + 15:
+    samples += len(model.generate(mel))
+print(samples / (time.perf_counter() - start))
+"""
+
+
+def streaming():
+    """A minute of audio from a mel that arrives in chunks, as fast as the model takes them; then busy cores."""
+    folder = bundle("24×128", "native", "int8")
+    model, mel = genexport.load(folder), mels(1, 60 * 22050 // 256)[0]
+    for frames in (1, 16):
+        start, samples, first, behind = time.perf_counter(), 0, None, 0.0
+        for audio in model.stream(np.split(mel, range(frames, mel.shape[1], frames), axis=1), seed=0):
+            now = time.perf_counter() - start
+            first = first or now
+            behind = max(behind, now - samples / 22050)  # how late it is for a player that started at once
+            samples += len(audio)
+        figures = f"first audio {first * 1e3:.1f} ms | {60 / now:.2f}× real time | at most {behind * 1e3:.0f} ms behind"
+        print(f"| 24×128 native int8, chunks of {frames} frames | {figures} |", flush=True)
+
+    def rates(processes, threads):
+        command = [sys.executable, "-c", BUSY, folder, str(threads)]
+        started = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(processes)]
+        return [float(process.communicate()[0]) for process in started]
+
+    alone, busy = rates(1, threads=1)[0], min(rates(2, threads=2))
+    print(
+        f"| the slower of two processes, over one core alone | {busy:,.0f} | {alone:,.0f} | {busy / alone:.2f} | 0.8 |"
+    )
+
+
 def pixelloss():
     for name, most in zip(HEADS, (12, 10), strict=True):
-        model, stock = genexport.load(bundle(name)), baselines.frozen_sampler(eager(name), SETTINGS)
-        for pixels, targets in {1: (2.5, 12), 256: (5, 8), 4096: (6, most)}.items():
-            cond = torch.randn(2 * pixels, HEADS[name][0])
-            ours = pixels, partial(model.sample, [cond.numpy()], *SETTINGS)
-            rivals = {
-                "a stock export": partial(stock, cond.numpy()),
-                "eager": partial(eager(name).sample, [cond], *SETTINGS),
-            }
-            for (rival, function), target in zip(rivals.items(), targets, strict=True):
-                compare(f"{name}, {pixels} pixels, over {rival}", target, ours, (pixels, function))
+        sampling(name, {1: (2.5, 12), 256: (5, 8), 4096: (6, most)})
+
+
+def sampling(name, targets_by_pixels, format="onnx", precision="fp32"):
+    model, stock = genexport.load(bundle(name, format, precision)), baselines.frozen_sampler(eager(name), SETTINGS)
+    for pixels, targets in targets_by_pixels.items():
+        cond = torch.randn(2 * pixels, HEADS[name][0])
+        ours = pixels, partial(model.sample, [cond.numpy()], *SETTINGS)
+        rivals = {
+            "a stock export": partial(stock, cond.numpy()),
+            "eager": partial(eager(name).sample, [cond], *SETTINGS),
+        }
+        for (rival, function), target in zip(rivals.items(), targets, strict=True):
+            title = f"{name} {format} {precision}, {pixels} pixels, over {rival}"
+            compare(title, target, ours, (pixels, function))
 
 
 def forward():
@@ -153,12 +216,19 @@ def int8():
         compare(f"{name} int8, batch {batch}, over fp32", target, *pair, rounds=4)
 
 
-def centred():
+def centred_bundle(name, format):
     """Random weights pass without centring, which a trained mixture voice needs. So it is forced here."""
+    reduction = Reduction("int8", centred=True, wide_inputs=format == "native")
+    with mock.patch("genexport.exporter.artifact.reductions", return_value=[reduction]):
+        return bundle.__wrapped__(name, format, "int8")
+
+
+def centred():
     for name in ("24×128", "24×512"):
-        with mock.patch("genexport.workflows.export.reductions", return_value=[Reduction("int8", centred=True)]):
-            careful = genexport.load(bundle.__wrapped__(name, "onnx", "int8"))
-        variants = {"centred": careful, "plain": genexport.load(bundle(name, "onnx", "int8"))}
+        variants = {
+            "centred": genexport.load(centred_bundle(name, "onnx")),
+            "plain": genexport.load(bundle(name, "onnx", "int8")),
+        }
         assert "centred" not in variants["plain"].artifact.details
         for batch, (variant, model) in itertools.product((1, 32), variants.items()):
             pair = [generation(each, batch, 1) for each in (model, genexport.load(bundle(name)))]
@@ -208,10 +278,14 @@ def commands():
     for name, target in (("24×128", 30), ("24×512", 90), ("PixelLoss 3×128", 15)):
         reference.save(eager(name), Path(SCRATCH.name, f"{name}.pt"))
         timed(f"`onnx`, {name}, with validation", target, "onnx", kind(name), f"{name}.pt", "-o", name)
+    timed("`native`, 24×128, with validation", 30, "native", "wavenet", "24×128.pt", "-o", "native")
+    timed("`native`, 24×128 in int8", 60, "native", "wavenet", "24×128.pt", "-o", "native", "--precision", "int8")
     timed("`validate`, 24×128", 15, "validate", "24×128")
 
 
-GROUPS = {f.__name__: f for f in (wavenet, pixelloss, forward, torchscript, int8, parallel, commands)}
+GROUPS = {
+    f.__name__: f for f in (native, streaming, wavenet, pixelloss, forward, torchscript, int8, parallel, commands)
+}
 OPTIONAL = {"aoti": aoti, "centred": centred, "triton": triton, "cuda": partial(torchscript, "cuda")}
 
 if __name__ == "__main__":

@@ -99,6 +99,11 @@ def test_functions_over_the_whole_range_of_floats(tmp_path):
         torch.testing.assert_close(actual[judged], expected[judged], rtol=4e-7, atol=floor, equal_nan=True)
 
 
+def test_a_transpose_of_long_rows(tmp_path):
+    x = torch.randn(2, 19, 1030)
+    assert torch.equal(compiled(tmp_path, Function(lambda x: [x.permute(0, 2, 1)]), [x])(x)[0], x.permute(0, 2, 1))
+
+
 def test_an_index_out_of_range_gives_nan_and_reads_nothing(tmp_path):
     module = Function(lambda i: [F.embedding(i, TABLE), torch.gather(TABLE[:, :1], 0, i)])
     index = torch.tensor([[4], [5], [-1], [2**62], [-(2**63)]])

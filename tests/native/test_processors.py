@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 import genexport
+from genexport.exporter.formats.native.llvm.matmul_kernel import REGISTERS
+from genexport.runtime.sessions.native import library
+from genexport.runtime.sessions.native.interface import AVX2
 from support import CASES, HEAD, ROOT, SPEAKERS, TRAINED_VOICES, VOICE, checkpoint, expected, log_mel, read_wav, run
 
 SPEECH = TRAINED_VOICES[1]
@@ -88,6 +91,18 @@ def test_avx2_and_aarch64_give_the_same_audio_as_this_processor(copied, tmp_path
 
     old = subprocess.run(["qemu-x86_64", "-cpu", "Nehalem", x86, *arguments, tmp_path / "a.wav"], capture_output=True)
     assert old.returncode == 1 and b"this processor cannot run" in old.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_the_kernels_for_avx512_give_the_same_bits_when_built_from_avx2(exported, tmp_path, monkeypatch, precision):
+    """qemu has no AVX-512. So LLVM is given those kernels' vectors and tiles, to split into what runs here."""
+    cond = [np.random.default_rng(0).normal(size=(2 * 23, 24)).astype(np.float32)]
+    usual = genexport.load(exported(HEAD, "native", precision), threads=1).draw(cond, 1.0, 2.0, seed=0)
+    monkeypatch.setitem(REGISTERS, "avx2", REGISTERS["avx512"]._replace(pair_sums=None))
+    monkeypatch.setattr(library, "processor_features", lambda: frozenset(AVX2.features))
+    wide = genexport.export("pixelloss", checkpoint(HEAD), "native", tmp_path, precision=precision)
+    np.testing.assert_array_equal(genexport.load(wide, threads=1).draw(cond, 1.0, 2.0, seed=0), usual)
 
 
 @needs("qemu-x86_64")

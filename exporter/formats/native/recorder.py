@@ -12,6 +12,9 @@ from torch import Tensor
 
 from genexport.exporter.formats.native.program import Buffer, Compute, Constant, Memory, Pointer, Step, View
 
+PAGE = 4096  # bytes
+CACHE_WAYS = 8
+
 
 def view_of(memory: Memory, x: Tensor) -> View:
     """Where `x` lies, if `memory` stands for its storage."""
@@ -74,15 +77,20 @@ class Recorder:
         view = view_of(memory, x)
         return view if shape is None else view.broadcast_to(shape)
 
-    def store(self, target: Tensor, source: Tensor) -> None:
-        """Into memory that holds nothing else, before or afterwards."""
-        if target.numel():
-            self.steps.append(Compute(self.view(target), self.view(source, target.shape), may_be_early=True))
+    def store(self, target: Tensor, source: Tensor, may_be_early: bool = True) -> None:
+        """Unless `may_be_early` is False, the target must hold nothing else, before or afterwards."""
+        if not target.numel():
+            return
+        pairs = [(target, source)]
+        if source.dim() and source.stride(-1) * source.itemsize >= PAGE:
+            # A transpose. Elements that lie pages apart compete for the same few places in the cache.
+            pairs = list(zip(target.split(CACHE_WAYS, -1), source.split(CACHE_WAYS, -1), strict=True))
+        self.steps += [Compute(self.view(to), self.view(x), may_be_early=may_be_early) for to, x in pairs]
 
     def copy(self, x: Tensor) -> Tensor:
         """A contiguous one, which may be changed later."""
         result = self.fresh(x.shape, x.dtype)
-        self.steps.append(Compute(self.view(result), self.view(x)))
+        self.store(result, x, may_be_early=False)
         return result
 
     @contextmanager

@@ -6,16 +6,23 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import lru_cache, partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from genexport.errors import InputError
 from genexport.runtime.arrays import Array
-from genexport.runtime.bundle.signature import BATCH, SAMPLES
+from genexport.runtime.bundle.signature import BATCH, SAMPLES, Signature
 from genexport.runtime.interruption import STOP_FLAG, map_interruptibly
-from genexport.runtime.sessions.native.interface import INSTRUCTION_SETS, Status, size_arguments, this_processor
+from genexport.runtime.sessions.native.interface import (
+    INSTRUCTION_SETS,
+    Description,
+    Status,
+    size_arguments,
+    this_processor,
+)
 from genexport.runtime.sessions.native.library import best_instruction_set, on_huge_pages, open_library
 from genexport.runtime.sessions.native.second_core import SecondCore
 from genexport.runtime.sessions.session import Named, Session, SessionInput, run_in_steps
@@ -29,6 +36,38 @@ def variant_of(details: Mapping[str, Any]) -> str:
     return f"linux-{details['processor']}"
 
 
+class Call(NamedTuple):
+    """What follows from the shapes of a call's inputs."""
+
+    sizes: dict[str, int]  # of the dynamic axes, in calling order
+    outputs: list[tuple[str, tuple[int, ...], np.dtype]]  # each one's name, shape and type
+    work: int  # in multiplications
+    is_too_long: bool  # it has more samples than the code takes at once
+
+
+def _checked_call(
+    signature: Signature, description: Description, inputs: tuple[tuple[tuple[int, ...], np.dtype], ...]
+) -> Call:
+    """`inputs` has the shape and the type of each."""
+    sizes: dict[str, int] = {}
+    for port, (shape, dtype) in zip(signature.inputs, inputs, strict=True):
+        for axis, size in zip(port.shape, shape, strict=False):
+            if isinstance(axis, str):
+                sizes.setdefault(axis, size)
+        if dtype != port.dtype or len(shape) != len(port.shape) or shape != port.sized(sizes) or 0 in shape:
+            raise InputError(
+                f"The model refused these inputs: it takes {port} of {port.dtype}, "
+                f"with one size for each name, and not {shape} of {dtype}."
+            )
+    output_sizes = sizes | description.fixed_axes
+    return Call(
+        sizes={axis: sizes[axis] for axis in size_arguments(signature)},
+        outputs=[(port.name, port.sized(output_sizes), np.dtype(port.dtype)) for port in signature.outputs],
+        work=description.multiplications * sizes[BATCH] * sizes.get(SAMPLES, 1),
+        is_too_long=SAMPLES in sizes and sizes[SAMPLES] > signature.ranges[SAMPLES].most,
+    )
+
+
 class NativeSession(Session):
     sets_threads = True
     helps_one_row = True
@@ -36,7 +75,7 @@ class NativeSession(Session):
     def __init__(self, graph: SessionInput, device: str, threads: int) -> None:
         self.signature = graph.signature
         self.library = open_library(graph)
-        self.size_arguments = size_arguments(graph.signature)
+        self._call_for = lru_cache(maxsize=32)(partial(_checked_call, graph.signature, self.library.description))
         self.weights_address = self.library.weights.ctypes.data
         self.second_core = SecondCore(self.library) if threads > 1 and SAMPLES in self.signature.ranges else None
         self.spare_workspaces: list[np.ndarray] = []  # one is made for each call that overlaps with others
@@ -59,57 +98,49 @@ class NativeSession(Session):
         return None
 
     def compute(self, inputs: Named) -> dict[str, Array]:
-        arrays, sizes = self._checked(inputs)
-        if SAMPLES in sizes and sizes[SAMPLES] > self.signature.ranges[SAMPLES].most:
+        arrays = [_in_one_piece(inputs[port.name]) for port in self.signature.inputs]
+        call = self._call_for(tuple([(x.shape, x.dtype) for x in arrays]))
+        if call.is_too_long:
             return run_in_steps(self.compute, self.signature, inputs, self.signature.ranges[SAMPLES].most)
-        output_sizes = sizes | self.library.description.fixed_axes
-        outputs = {port.name: np.empty(port.sized(output_sizes), port.dtype) for port in self.signature.outputs}
+        outputs = {name: np.empty(shape, dtype) for name, shape, dtype in call.outputs}
         arrays += outputs.values()
 
-        work = self.library.description.multiplications * sizes[BATCH] * sizes.get(SAMPLES, 1)
-        if work >= WORTH_INTERRUPTING and threading.current_thread() is threading.main_thread():
+        if call.work >= WORTH_INTERRUPTING and threading.current_thread() is threading.main_thread():
             with ThreadPoolExecutor(1, "genexport") as pool:
-                (status,) = map_interruptibly(pool, lambda each: self._call(sizes, each, work), [arrays])
+                (status,) = map_interruptibly(pool, partial(self._run, call), [arrays])
         else:
-            status = self._call(sizes, arrays, work)
+            status = self._run(call, arrays)
         if status == Status.STOPPED:
             raise CancelledError
         if status == Status.BAD_SIZE:
-            raise InputError(f"The model refused these inputs: it was not compiled for {sizes}.")
+            raise InputError(f"The model refused these inputs: it was not compiled for {call.sizes}.")
         return outputs
 
-    def _checked(self, inputs: Named) -> tuple[list[np.ndarray], dict[str, int]]:
-        """The inputs in calling order, each in one piece of memory, and the size of each dynamic axis."""
-        arrays = []
-        sizes: dict[str, int] = {}
-        for port in self.signature.inputs:
-            x = np.ascontiguousarray(inputs[port.name])
-            fits = x.dtype == port.dtype and x.ndim == len(port.shape)
-            for axis, size in zip(port.shape, x.shape, strict=False):
-                fits = fits and size == (sizes.setdefault(axis, size) if isinstance(axis, str) else axis)
-            if not fits:
-                raise InputError(
-                    f"The model refused these inputs: it takes {port} of {port.dtype}, "
-                    f"with one size for each name, and not {x.shape} of {x.dtype}."
-                )
-            arrays.append(x)
-        return arrays, sizes
-
-    def _call(self, sizes: dict[str, int], arrays: list[np.ndarray], work: int) -> int:
+    def _run(self, call: Call, arrays: list[np.ndarray]) -> int:
         try:
             workspace = self.spare_workspaces.pop()
         except IndexError:
             workspace = on_huge_pages(self.library.description.workspace_bytes)
         stop_flag = STOP_FLAG.get()
-        second_core = self.second_core if work >= WORTH_A_HELPER else None
+        second_core = self.second_core if call.work >= WORTH_A_HELPER else None
         with second_core.mailbox() if second_core else nullcontext(0) as mailbox:
             status: int = self.library.run(
                 self.weights_address,
-                workspace.ctypes.data,
+                _address(workspace),
                 mailbox,
                 0 if stop_flag is None else ctypes.addressof(stop_flag),
-                *[sizes[axis] for axis in self.size_arguments],
-                *[x.ctypes.data for x in arrays],
+                *call.sizes.values(),
+                *map(_address, arrays),
             )
         self.spare_workspaces.append(workspace)
         return status
+
+
+def _in_one_piece(x: Array) -> np.ndarray:
+    """And writable, for `_address`."""
+    return x if isinstance(x, np.ndarray) and x.flags.carray else np.array(x, order="C")
+
+
+def _address(x: np.ndarray) -> int:
+    """Several times as fast as x.ctypes.data, which matters for a single small call."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(x.data))
