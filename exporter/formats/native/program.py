@@ -153,6 +153,9 @@ class MatMul:
     out: View  # (rows, panels * width)
     x: View  # (rows, inputs)
     weights: View  # (panels, inputs, width)
+    # What the next steps will read and write, and the other core may hold. It is fetched during the multiplication.
+    read_next: list[View] = field(default_factory=list)
+    written_next: list[View] = field(default_factory=list)
 
     @property
     def reads(self) -> list[View]:

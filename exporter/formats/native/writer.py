@@ -13,6 +13,7 @@ from genexport.exporter.formats.native.fusion import simplify
 from genexport.exporter.formats.native.header import header
 from genexport.exporter.formats.native.llvm.object_file import ObjectFile
 from genexport.exporter.formats.native.memory import plan_memory
+from genexport.exporter.formats.native.prefetching import add_prefetches
 from genexport.exporter.formats.native.program import CACHE_LINE, Constant, Program, multiplications
 from genexport.exporter.formats.native.second_core import shared
 from genexport.exporter.formats.native.tracing import Tracer
@@ -103,6 +104,7 @@ def _programs(graph: Graph) -> tuple[list[Program], int]:
             if longest:  # without a loop over samples, a call ends before a second thread has started
                 program.steps = shared(program.steps)
             remove_copies(program)
+            add_prefetches(program.steps)
             buffer_bytes = max(buffer_bytes, plan_memory(program))
             programs.append(program)
     return programs, buffer_bytes

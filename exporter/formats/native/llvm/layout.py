@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from genexport.exporter.formats.native.llvm.matmul_kernel import MatMulKernel
+from genexport.exporter.formats.native.llvm.prefetch_kernel import PrefetchKernel
 from genexport.exporter.formats.native.llvm.row_kernel import RowKernel
 from genexport.exporter.formats.native.program import CACHE_LINE, Constant, rounded_up
 
 WORD = 8
-Kernel = RowKernel | MatMulKernel
+Kernel = RowKernel | MatMulKernel | PrefetchKernel
 
 
 class Setting(Enum):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from genexport.exporter.formats.native.llvm.code import BYTE, FLOAT, HALF, INT, SHORT, VOID, Code, Value, vector
+from genexport.exporter.formats.native.llvm.code import BYTE, FLOAT, HALF, INT, SHORT, Code, Value, vector
+from genexport.exporter.formats.native.llvm.prefetch_kernel import prefetch
 from genexport.exporter.formats.native.llvm.vector_math import Vector
 from genexport.exporter.formats.native.program import CACHE_LINE, MatMul
 
@@ -101,7 +102,7 @@ class TileWriter:
         with code.counting(self.turns) as turn:
             start = code.plus(first_weights, turn, self.kernel.width * self.column_bytes)
             for line in range(0, columns * self.column_bytes, CACHE_LINE):
-                self._prefetch(code.plus(start, READ_AHEAD + line))
+                prefetch(code, code.plus(start, READ_AHEAD + line))
             weights = [self._weights(code.plus(start, i, self.column_bytes)) for i in range(0, columns, lanes)]
             for x_row, row_sums in zip(x_rows, sums, strict=True):
                 x = code.spread(code.read(code.plus(x_row, turn, 4), zero.type.element), lanes)
@@ -113,13 +114,6 @@ class TileWriter:
             for i, total in enumerate(row_sums):
                 result = code.sitofp(total.get(), vector(FLOAT, lanes)) if self.in_integers else total.get()
                 code.write(code.plus(out, i, lanes * 4), result)
-
-    def _prefetch(self, address: Value) -> None:
-        """It cannot fault, so it may point past the weights."""
-        for_reading, to_the_nearest_cache, of_data = INT(0), INT(3), INT(1)
-        self.code.intrinsic(
-            "llvm.prefetch.p0", VOID, self.code.pointer(address), for_reading, to_the_nearest_cache, of_data
-        )
 
     def _weights(self, address: Value) -> Value:
         code, lanes = self.code, self.registers.lanes

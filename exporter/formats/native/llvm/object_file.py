@@ -12,10 +12,14 @@ from genexport.exporter.formats.native.program import Program
 from genexport.runtime.bundle.signature import Signature
 from genexport.runtime.sessions.native.interface import INSTRUCTION_SETS, InstructionSet, symbol
 
+# Features that need no check, since a processor without them skips their instructions.
+HINTS = {"x86_64": ("prfchw",), "aarch64": ()}
+
 
 class ObjectFile:
     def __init__(self, graph: str, signature: Signature, programs: list[Program], processor: str) -> None:
         self.graph = graph
+        self.processor = processor
         self.module = ir.Module(graph)
         self.module.triple = f"{processor}-unknown-linux-gnu"
         self.layout = Layout()
@@ -36,7 +40,7 @@ class ObjectFile:
         for number, kernel in enumerate(self.layout.kernels):
             name = f"{type(kernel).__name__}{number}_{instruction_set.name}"
             code = Code(self.module, name, [LONG] * kernel.argument_count)
-            code.allow(instruction_set.features)
+            code.allow((*instruction_set.features, *HINTS[self.processor]))
             kernel.write(code, instruction_set.name)
             code.ret_void()
             functions.append(code.function)

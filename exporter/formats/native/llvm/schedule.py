@@ -1,5 +1,6 @@
 """Writes a program's steps as calls of kernels. These functions serve every instruction set of a processor family."""
 
+import math
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -10,8 +11,10 @@ from genexport.exporter.formats.native.llvm.code import BYTE, LONG, Code, Value
 from genexport.exporter.formats.native.llvm.layout import Kernel, Layout, Setting
 from genexport.exporter.formats.native.llvm.mailbox import Slot
 from genexport.exporter.formats.native.llvm.matmul_kernel import Arguments, MatMulKernel
+from genexport.exporter.formats.native.llvm.prefetch_kernel import PrefetchKernel
 from genexport.exporter.formats.native.llvm.row_kernel import RowKernel
 from genexport.exporter.formats.native.program import (
+    CACHE_LINE,
     Buffer,
     Compute,
     Constant,
@@ -97,6 +100,7 @@ class Schedule:
             self._call(RowKernel.of(step), rows.size, *places)
 
     def _multiply(self, step: MatMul) -> None:
+        self._prefetch(step)
         panels, inputs, _ = step.weights.shape
         arguments = Arguments(
             rows=step.x.shape[0],
@@ -109,6 +113,13 @@ class Schedule:
             out_stride=step.out.strides[0],
         )
         self._call(MatMulKernel.of(step), *arguments)
+
+    def _prefetch(self, step: MatMul) -> None:
+        if step.read_next or step.written_next:
+            with self.code.if_then(self.code.holds(self.word(Setting.MAILBOX), "!=", 0)):
+                for for_writing, views in ((False, step.read_next), (True, step.written_next)):
+                    for view in views:
+                        self._call(PrefetchKernel(for_writing), self.address(view), math.ceil(view.size / CACHE_LINE))
 
     def _repeat(self, loop: Repeat) -> None:
         self.layout.start_cache_line()
