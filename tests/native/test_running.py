@@ -136,10 +136,31 @@ def test_a_second_core_changes_no_bit(tmp_path, monkeypatch, small_tap, precisio
     assert not [thread for thread in threading.enumerate() if thread.name == "genexport helper"]
 
 
+def test_a_model_too_small_to_share_has_no_helper(exported):
+    assert genexport.load(exported(VOICE, "native"), threads=2).session("generate").second_core is None
+
+
+@pytest.mark.parametrize(("cores", "mels", "calls"), [(2, 1, [2]), (2, 3, [2]), (8, 3, [8] * 3), (8, 20, [1] * 8)])
+def test_a_large_model_uses_every_core_although_a_call_takes_two(exported, monkeypatch, cores, mels, calls):
+    """`calls` has the threads that each call's session was opened for."""
+    monkeypatch.setattr("genexport.runtime.driver.CACHE_BYTES", 0)
+    model, opened = genexport.load(exported(VOICE, "native"), threads=cores), []
+    session_for = model.session
+
+    def noted(graph, one_core):
+        if graph == "generate":
+            opened.append(1 if one_core else cores)
+        return session_for(graph, one_core)
+
+    monkeypatch.setattr(model, "session", noted)
+    model.generate_batch([MEL] * mels)
+    assert opened == calls
+
+
 def test_the_helper_rests_ever_longer_while_the_cores_are_busy(exported, monkeypatch):
     clocks = SimpleNamespace(now=0.0, monotonic=lambda: clocks.now, thread_time=lambda: clocks.now * clocks.share)
     monkeypatch.setattr(second_core, "time", clocks)
-    core = genexport.load(exported(VOICE, "native"), threads=2).session("generate").second_core
+    core = second_core.SecondCore(genexport.load(exported(VOICE, "native")).session("generate").library)
 
     def helped(share):
         """One call, in which the threads get this share of a core."""

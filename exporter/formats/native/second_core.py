@@ -34,6 +34,10 @@ def shared(steps: list[Step]) -> list[Step]:
     return [_halved(step) if isinstance(step, MatMul) else step for step in result]
 
 
+def has_jobs(steps: list[Step]) -> bool:
+    return any(isinstance(step, SideBySide) or (isinstance(step, Repeat) and has_jobs(step.body)) for step in steps)
+
+
 def _split_by_need(earlier: list[Step], later: list[Step]) -> tuple[list[Step], list[Step]]:
     """The earlier steps that must end before the later ones start, and the others."""
     read = {view.owner for step in arithmetic_in(later) for view in step.reads}

@@ -15,7 +15,7 @@ from genexport.exporter.formats.native.llvm.object_file import ObjectFile
 from genexport.exporter.formats.native.memory import plan_memory
 from genexport.exporter.formats.native.prefetching import add_prefetches
 from genexport.exporter.formats.native.program import CACHE_LINE, Constant, Program, multiplications
-from genexport.exporter.formats.native.second_core import shared
+from genexport.exporter.formats.native.second_core import has_jobs, shared
 from genexport.exporter.formats.native.tracing import Tracer
 from genexport.exporter.formats.writer import Destination, Target, Writer
 from genexport.exporter.graph import Affine, Capabilities, Graph
@@ -80,6 +80,7 @@ class NativeWriter(Writer):
             workspace_bytes=layout.start_cache_line() + buffer_bytes,
             fixed_axes=_fixed_axes(graph, programs[0]),
             multiplications=multiplications(programs[0].steps) // programs[0].sizes.get(SAMPLES, 1),
+            has_jobs=has_jobs(programs[0].steps),
         )
         code_file.write_bytes(object_file.compiled(json.dumps(asdict(description))))
         header_file.write_text(header(graph, description, self.processor, code_file.name, weights_file.name))

@@ -77,7 +77,7 @@ class Driver(ABC):
 
     def gains_from_cores(self, graph: str) -> bool:
         """Whether a batch that has the machine to itself should be given all its threads."""
-        return self.session_types[graph].helps_one_row or self.is_large(graph)
+        return self.session_types[graph].threads_per_call is not None or self.is_large(graph)
 
     def session(self, graph: str, one_core: bool = False) -> Session:
         """With `one_core`, a session for workers to share, each running it on a core of its own."""

@@ -52,8 +52,8 @@ class Session(ABC):
 
     # Whether `threads` is honoured, so that a share of the batch can run on each core.
     sets_threads: ClassVar[bool] = False
-    # Whether even one row of a small model gains from a second thread.
-    helps_one_row: ClassVar[bool] = False
+    # Set if a call uses just this many threads where it may, whatever the model's size. Otherwise it uses all.
+    threads_per_call: ClassVar[int | None] = None
     # Whether it has started threads of its own, which a forked child would lack.
     owns_threads = False
 

@@ -142,7 +142,7 @@ class WaveNetDriver(Driver):
                 raise InputError(f"noise has shape {tuple(noise.shape)}; expected (frames * hop, 2).")
             require_uniform(noise[:, 0])
         conditioner = self._conditioner(arrays, _one_each(speaker, 1, "speaker")[0])
-        batch = self._batch([Utterance(0, conditioner, self._noise(arrays, seed, noise))], arrays, alone=True)
+        batch = self._batch([Utterance(0, conditioner, self._noise(arrays, seed, noise))], arrays, has_cores=True)
 
         def decided() -> Iterator[Rollout]:
             """The audio that the frames so far decide."""
@@ -220,8 +220,9 @@ class WaveNetDriver(Driver):
     def _noise(self, arrays: Arrays, seed: int | None, given: Array = None) -> NoiseSource:
         return NoiseSource(arrays, self.config["output_distribution"] == "Normal", seed, given)
 
-    def _batch(self, rows: list[Utterance], arrays: Arrays, alone: bool) -> Batch:
-        session = self.session("generate", one_core=not (alone and self.gains_from_cores("generate")))
+    def _batch(self, rows: list[Utterance], arrays: Arrays, has_cores: bool) -> Batch:
+        """`has_cores` says that all the cores that one call can use are free for it."""
+        session = self.session("generate", one_core=not (has_cores and self.gains_from_cores("generate")))
         # A GPU gains nothing from fewer rows, and would have to capture each new shape.
         return Batch(session, self.signatures["generate"], arrays, rows, shrinks=self.device == "cpu")
 
@@ -233,12 +234,14 @@ class WaveNetDriver(Driver):
     def _run(self, utterances: list[Utterance], arrays: Arrays, primed: bool = False) -> Iterator[tuple[int, Rollout]]:
         utterances = sorted(utterances, key=lambda utterance: -utterance.ready)
         at_once = ROWS_PER_WORKER * self.workers if self.device == "cpu" else ROWS_PER_GPU
+        cores_per_call = min(self.session_types["generate"].threads_per_call or self.workers, self.workers)
         for first in range(0, len(utterances), at_once):
             group = utterances[first : first + at_once]
             # With large weights and few rows the time goes on reading weights, which the cores had better share.
-            shared = self.is_large("generate") and len(group) < 8 * self.workers
+            shared = self.is_large("generate") and len(group) < 8 * self.workers and cores_per_call == self.workers
             count = 1 if shared else min(self.workers, len(group))
-            batches = [self._batch(group[i::count], arrays, alone=count == 1) for i in range(count)]
+            has_cores = count * cores_per_call <= self.workers
+            batches = [self._batch(group[i::count], arrays, has_cores) for i in range(count)]
             if primed:
                 self.spread(self._prime, batches)
             while batches := [batch for batch in batches if batch.rows[0].ready]:

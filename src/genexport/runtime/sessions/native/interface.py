@@ -51,6 +51,7 @@ class Description:
     workspace_bytes: int
     fixed_axes: dict[str, int]  # the sizes of the axes that only outputs have
     multiplications: int  # for one row, and for one sample if it takes samples
+    has_jobs: bool  # whether one row has work for a second core
 
 
 def this_processor() -> str:

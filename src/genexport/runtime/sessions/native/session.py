@@ -70,14 +70,14 @@ def _checked_call(
 
 class NativeSession(Session):
     sets_threads = True
-    helps_one_row = True
+    threads_per_call = 2
 
     def __init__(self, graph: SessionInput, device: str, threads: int) -> None:
         self.signature = graph.signature
         self.library = open_library(graph)
         self._call_for = lru_cache(maxsize=32)(partial(_checked_call, graph.signature, self.library.description))
         self.weights_address = self.library.weights.ctypes.data
-        self.second_core = SecondCore(self.library) if threads > 1 and SAMPLES in self.signature.ranges else None
+        self.second_core = SecondCore(self.library) if threads > 1 and self.library.description.has_jobs else None
         self.spare_workspaces: list[np.ndarray] = []  # one is made for each call that overlaps with others
 
     @classmethod
