@@ -218,7 +218,7 @@ def int8():
 
 def centred_bundle(name, format):
     """Random weights pass without centring, which a trained mixture voice needs. So it is forced here."""
-    reduction = Reduction("int8", centred=True, wide_inputs=format == "native")
+    reduction = Reduction("int8", centred=True, column_scales=format == "native", wide_inputs=format == "native")
     with mock.patch("genexport.exporter.artifact.reductions", return_value=[reduction]):
         return bundle.__wrapped__(name, format, "int8")
 

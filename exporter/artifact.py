@@ -59,6 +59,8 @@ class ArtifactWriter:
             versions |= writer.versions()
 
         details = self.main.details()
+        if reduction.wide_inputs:
+            details["wide_inputs"] = True
         if reduction.centred:
             details["centred"] = True
         if reduction.kept:

@@ -27,8 +27,8 @@ class Capabilities:
     fold_constants: bool = False
     # int8 weights are multiplied as they are. Otherwise they are widened to floats first.
     multiply_in_int8: bool = False
-    # int8 weights meet inputs of 16 bits. Nothing can saturate, and one scale for each output is enough.
-    keep_int8_inputs_wide: bool = False
+    # int8 weights have one scale for each output, and can meet inputs of 16 bits where 8 are too few.
+    widen_int8_inputs: bool = False
     # fp16 weights are read as they are. Otherwise they are widened in memory first.
     read_fp16: bool = False
     # A loop's state that drops its first rows and gains new ones, as cat([old[n:], new]), is not copied.

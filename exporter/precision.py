@@ -28,7 +28,8 @@ class Reduction:
     # where the model is surest of itself, which is where it would matter most.
     centred: bool = False
     kept: tuple[str, ...] = ()  # the names of the modules that stay in fp32
-    wide_inputs: bool = False  # the format keeps the inputs of int8 weights wide
+    column_scales: bool = False  # int8 weights have one scale for each output, however few the rows
+    wide_inputs: bool = False  # int8 weights meet inputs of 16 bits
 
 
 class HalfMatMul(nn.Module):
@@ -48,17 +49,19 @@ class Int8MatMul(nn.Module):
     levels: Tensor
     scales: Tensor
 
-    def __init__(self, weight: Tensor, rows: Rows, short_blocks: bool = False, wide_inputs: bool = False) -> None:
+    def __init__(self, weight: Tensor, rows: Rows, reduction: Reduction, short_blocks: bool = False) -> None:
         super().__init__()
         self.inputs, outputs = weight.shape
         self.rows = rows
-        if rows is Rows.FEW and not wide_inputs:
+        self.wide_inputs = reduction.wide_inputs
+        in_blocks = rows is Rows.FEW and not reduction.column_scales
+        if in_blocks:
             block = SHORT_BLOCK if short_blocks or self.inputs < LONG_BLOCK else LONG_BLOCK
         else:
             block = self.inputs + self.inputs % 2
         blocks = F.pad(weight, (0, 0, 0, -self.inputs % block)).reshape(-1, block, outputs)
         peaks = blocks.abs().amax(1, keepdim=True)
-        if rows is not Rows.FEW and not wide_inputs:
+        if not in_blocks and not self.wide_inputs:
             # Without VNNI, x86 adds neighbouring terms in 16 bits, which saturate if their levels sum to over 128.
             peaks = peaks.maximum((blocks[:, ::2] + blocks[:, 1::2]).abs().amax(1, keepdim=True))
         self.register_buffer("scales", peaks.clamp(min=1e-30) / MAX_LEVEL)
@@ -82,9 +85,9 @@ class ReducedAffine(nn.Module):
         if reduction.precision == "fp16":
             self.matmul = HalfMatMul(exact.weight)
         elif centre is None:
-            self.matmul = Int8MatMul(exact.weight, exact.rows, wide_inputs=reduction.wide_inputs)
+            self.matmul = Int8MatMul(exact.weight, exact.rows, reduction)
         else:
-            self.matmul = Int8MatMul(exact.weight, Rows.FEW, short_blocks=True, wide_inputs=reduction.wide_inputs)
+            self.matmul = Int8MatMul(exact.weight, Rows.FEW, reduction, short_blocks=True)
 
     def forward(self, x: Tensor, addend: Tensor | None = None, keep: float = 1.0, consume: bool = False) -> Tensor:
         y: Tensor = self.matmul(x if self.centre is None else x - self.centre)

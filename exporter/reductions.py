@@ -14,10 +14,13 @@ KEPT_SHARES = (0.125, 0.5)  # of the multiplications that stay in fp32, at the l
 
 
 def reductions(graphs: list[Graph], plan: Plan) -> Iterator[Reduction]:
-    reduction = Reduction(plan.precision, wide_inputs=plan.can.keep_int8_inputs_wide)
+    reduction = Reduction(plan.precision, column_scales=plan.can.widen_int8_inputs)
     yield reduction
     if plan.precision == "fp32":
         return
+    if plan.precision == "int8" and plan.can.widen_int8_inputs:
+        reduction = replace(reduction, wide_inputs=True)
+        yield reduction
     parts = [part for graph in graphs for part in graph.module.modules()]
     if any(isinstance(part, Affine) and part.resting is not None for part in parts):
         reduction = replace(reduction, centred=True)

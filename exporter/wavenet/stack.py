@@ -187,8 +187,8 @@ class Layer(nn.Module):
         early = {delay: weights[delay] / _growth(index) for delay in delays if delay >= early_from}
         late = {delay: weights[delay] / _growth(index) for delay in delays if delay < early_from}
         # Most of a lower precision's error would come from rounding the samples themselves, in the first layer.
-        # A class is a whole vector with nothing faint in it, so wide inputs are exact enough for that.
-        exact = index == 0 and (basis is not None or not plan.can.keep_int8_inputs_wide)
+        # A class is a whole vector with nothing faint in it, so at worst it needs wide inputs.
+        exact = index == 0 and (basis is not None or not plan.can.widen_int8_inputs)
         has_early = bool(early) or condition_is_early
         self.early = Taps(early, condition_weights, None, basis, plan, exact) if has_early else None
         self.late = Taps(late, None if has_early else condition_weights, late_bias, basis, plan, exact)

@@ -11,7 +11,7 @@ import torch
 
 import genexport
 from genexport.runtime.wavenet.service import WaveNetService
-from support import COMMAND, HEAD, SPEAKERS, VOICE, expected, run
+from support import COMMAND, HEAD, SPEAKERS, VOICE, checkpoint, expected, run
 from triton_server import serving, tensors
 
 pytestmark = pytest.mark.xdist_group("triton")
@@ -23,11 +23,11 @@ def folder(exported, tmp_path_factory):
     if "TRITON_VENV" not in os.environ:
         pytest.skip("needs tritonserver: see docs/development.md")
     folder = tmp_path_factory.mktemp("triton")
-    for name, case in (("voice", SPEAKERS), ("head", HEAD)):
-        shutil.copytree(exported(case), folder / name)
+    for name, *artifact in (("voice", SPEAKERS), ("head", HEAD), ("fast", SPEAKERS, "native")):
+        shutil.copytree(exported(*artifact), folder / name)
     torch.manual_seed(0)
     genexport.export("timm", timm.create_model("test_vit", num_classes=5), out=folder / "classes")
-    run(*COMMAND, "triton", "voice", "head", "classes", "-o", "models", "--queue-delay-ms", 50, cwd=folder)
+    run(*COMMAND, "triton", "voice", "head", "fast", "classes", "-o", "models", "--queue-delay-ms", 50, cwd=folder)
     return folder
 
 
@@ -35,7 +35,7 @@ def folder(exported, tmp_path_factory):
 def client(folder):
     from tritonclient.grpc import InferenceServerClient
 
-    # The server's Python has NumPy 1 and ONNX Runtime, and neither torch nor genexport.
+    # The server's Python has NumPy 1, ONNX Runtime and llvmlite, and neither torch nor genexport.
     with serving(folder / "models") as address, InferenceServerClient(address) as client:
         yield client
 
@@ -61,6 +61,22 @@ def test_sixteen_clients_are_batched_and_a_bad_request_fails_alone(client, folde
         alone = model.generate(request["mel"][0], request["seed"], speaker=request["speaker"])
         np.testing.assert_allclose(answer.as_numpy("audio")[0], alone, atol=1e-4)
     assert max(batch.batch_size for batch in client.get_inference_statistics("voice").model_stats[0].batch_stats) > 4
+
+
+def test_native_code_is_served_with_the_bits_that_it_gives_alone(client, folder):
+    requests = [{"mel": np.tile(MEL, 2)[None, :, : i + 1], "seed": i, "speaker": i} for i in range(6)]
+    model = genexport.load(folder / "fast")
+    for request, answer in zip(requests, together(client, "fast", requests), strict=True):
+        alone = model.generate(request["mel"][0], request["seed"], speaker=request["speaker"])
+        np.testing.assert_array_equal(answer.as_numpy("audio")[0], alone)
+
+
+def test_a_server_on_cuda_is_not_given_native_code(cli, copied):
+    bundle = copied(HEAD, "native")
+    assert "nothing that runs on cuda" in cli("triton", bundle, "-o", "m", "--device", "cuda", status=2).err
+    cli("onnx", "pixelloss", checkpoint(HEAD), "-o", bundle)
+    cli("triton", bundle, "-o", "m", "--device", "cuda")
+    assert '"onnx"' in Path("m/copy/config.pbtxt").read_text()
 
 
 def test_each_pixel_request_has_its_own_settings(client, folder):

@@ -169,7 +169,7 @@ def test_random_wavenets_pass_centred(tmp_path, monkeypatch, seed):
 @pytest.mark.parametrize("inputs", [1, 7, 336])
 def test_integer_products_cannot_saturate_16_bit_sums(inputs):
     weight = torch.rand(inputs, 500, generator=torch.Generator().manual_seed(0)) - 0.2
-    product = Int8MatMul(weight, Rows.MANY)
+    product = Int8MatMul(weight, Rows.MANY, Reduction("int8"))
     pairs = product.levels.int().reshape(-1, 2, 500).sum(1)
     assert pairs.abs().max() * 255 < 2**15
     torch.testing.assert_close(product(torch.eye(inputs)), weight, atol=1.6 / 254, rtol=0)

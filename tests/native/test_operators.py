@@ -28,14 +28,14 @@ class Function(nn.Module):
         return self.function(*self.parts, *inputs)
 
 
-def compiled(folder, module, inputs, precision="fp32"):
+def compiled(folder, module, inputs, precision="fp32", wide_inputs=False):
     """A function of tensors, from a module that gives a list of them. The first axis of each is the batch."""
 
     def ports(prefix, tensors):
         return tuple(Port(f"{prefix}{i}", (BATCH, *x.shape[1:]), str(x.dtype)[6:]) for i, x in enumerate(tensors))
 
     signature = Signature(ports("x", inputs), ports("y", module(*inputs)), {BATCH: Range(1, 1, 64)})
-    graph = reduced(Graph("test", module, signature), Reduction(precision, wide_inputs=True))
+    graph = reduced(Graph("test", module, signature), Reduction(precision, column_scales=True, wide_inputs=wide_inputs))
     (entry,) = Target("native").writer().write([graph], Destination(folder, precision)).values()
     data = tuple(HeldFile(folder / name) for name in entry.data)
     session = NativeSession(SessionInput("test", folder / entry.file, signature, {}, data), "cpu", 1)
@@ -111,14 +111,17 @@ def test_an_index_out_of_range_gives_nan_and_reads_nothing(tmp_path):
         assert result.isnan().flatten(1).all(1).tolist() == [False, True, True, True, True]
 
 
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 3e-6), ("fp16", 2e-3), ("int8", 3e-2)])
-def test_matrices_of_any_size_give_each_row_the_same_bits_in_any_batch(tmp_path, precision, error):
+@pytest.mark.parametrize(
+    ("precision", "wide", "error"),
+    [("fp32", False, 3e-6), ("fp16", False, 2e-3), ("int8", True, 3e-2), ("int8", False, 5e-2)],
+)
+def test_matrices_of_any_size_give_each_row_the_same_bits_in_any_batch(tmp_path, precision, wide, error):
     sizes = [(1, 1), (3, 17), (77, 48), (64, 64), (33, 130), (301, 250)]
     parts = [Affine(torch.randn(size) / size[0] ** 0.5, torch.randn(size[1])) for size in sizes]
     module = Function(lambda *all: [part(all[-1][:, :n]) for part, (n, _) in zip(all, sizes, strict=False)], *parts)
     x = torch.randn(37, 301) * torch.logspace(-3, 3, 37)[:, None]
     x[5] = 0
-    run = compiled(tmp_path, module, [x], precision)
+    run = compiled(tmp_path, module, [x], precision, wide)
     whole = run(x)
     for actual, expected in zip(whole, module(x), strict=True):
         assert ((actual - expected).abs() <= 1e-6 + error * x.abs().amax(1, keepdim=True)).all()
@@ -126,13 +129,14 @@ def test_matrices_of_any_size_give_each_row_the_same_bits_in_any_batch(tmp_path,
         assert all(torch.equal(part, y[-rows:]) for part, y in zip(run(x[-rows:]), whole, strict=True))
 
 
-def test_int8_sums_cannot_overflow_and_keep_nan(tmp_path):
+@pytest.mark.parametrize("wide", [False, True])
+def test_int8_sums_cannot_overflow_or_saturate_and_keep_nan(tmp_path, wide):
     parts = [Affine(torch.ones(6000, 2), rows=rows) for rows in (Rows.FEW, Rows.BOUNDED)]
     x = torch.tensor([[1.0], [-1.0], [1.0]]).repeat(1, 6000)
     x[2, 77] = math.nan
-    scaled, bounded = compiled(tmp_path, Function(lambda a, b, x: [a(x), b(x)], *parts), [x], "int8")(x)
-    np.testing.assert_allclose(scaled[:, 0], [6000, -6000, math.nan], rtol=1e-6)
-    np.testing.assert_allclose(bounded[:2, 0], [6000, -6000], rtol=1e-6)
+    scaled, bounded = compiled(tmp_path, Function(lambda a, b, x: [a(x), b(x)], *parts), [x], "int8", wide)(x)
+    np.testing.assert_allclose(scaled[:, 0], [6000, -6000, math.nan], rtol=1e-6 if wide else 0.01)
+    np.testing.assert_allclose(bounded[:2, 0], [6000, -6000], rtol=1e-6 if wide else 0.01)
 
 
 def test_loops_whose_state_swaps_slides_and_stays(tmp_path):

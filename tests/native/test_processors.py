@@ -58,6 +58,11 @@ def test_a_program_in_c_turns_a_mel_into_speech(exported, tmp_path):
     assert b"out of range" in subprocess.run([*command, tmp_path / "b.wav", "99"], capture_output=True).stderr
 
 
+def test_int8_takes_wide_inputs_only_for_the_voice_that_needs_them(exported):
+    mixture, classes = (genexport.load(exported(case, "native", "int8")).artifact.details for case in TRAINED_VOICES)
+    assert mixture["wide_inputs"] and "kept_in_fp32" not in mixture and classes.keys() == {"processor"}
+
+
 def test_the_code_needs_no_library_and_its_header_suits_cpp(exported, tmp_path):
     (code,) = exported(HEAD, "native").glob("*.o")
     assert set(run("nm", "--undefined-only", code).split()) <= {"U", "_GLOBAL_OFFSET_TABLE_"}
@@ -68,12 +73,14 @@ def test_the_code_needs_no_library_and_its_header_suits_cpp(exported, tmp_path):
 
 
 @needs("qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc")
-@pytest.mark.parametrize(("case", "precision"), [(VOICE, "fp32"), (SPEECH, "fp16"), (SPEECH, "int8")])
+@pytest.mark.parametrize(
+    ("case", "precision"), [(VOICE, "fp32"), (SPEECH, "fp16"), (SPEECH, "int8"), (TRAINED_VOICES[0], "int8")]
+)
 def test_avx2_and_aarch64_give_the_same_audio_as_this_processor(copied, tmp_path, case, precision):
     bundle = copied(case, "native", precision)
     genexport.export("wavenet", checkpoint(case), "native", bundle, precision=precision, processor="aarch64")
     assert genexport.load(bundle).artifact.variant == "linux-x86_64"
-    mel = np.load(CASES / SPEECH / "hello-feats.npy")[40:42] if case == SPEECH else expected(case)["generate_mel"].T
+    mel = np.load(CASES / SPEECH / "hello-feats.npy")[40:42] if case != VOICE else expected(case)["generate_mel"].T
     arguments = [bundle, saved_mel(tmp_path, mel)]
     x86 = built(bundle, tmp_path / "x86")
     arm = built(bundle, tmp_path / "arm", "aarch64", ("aarch64-linux-gnu-gcc", "-static"))
@@ -99,7 +106,7 @@ def test_the_kernels_for_avx512_give_the_same_bits_when_built_from_avx2(exported
     """qemu has no AVX-512. So LLVM is given those kernels' vectors and tiles, to split into what runs here."""
     cond = [np.random.default_rng(0).normal(size=(2 * 23, 24)).astype(np.float32)]
     usual = genexport.load(exported(HEAD, "native", precision), threads=1).draw(cond, 1.0, 2.0, seed=0)
-    monkeypatch.setitem(REGISTERS, "avx2", REGISTERS["avx512"]._replace(pair_sums=None))
+    monkeypatch.setitem(REGISTERS, "avx2", REGISTERS["avx512"]._replace(pair_sums=None, byte_sums=None))
     monkeypatch.setattr(library, "processor_features", lambda: frozenset(AVX2.features))
     wide = genexport.export("pixelloss", checkpoint(HEAD), "native", tmp_path, precision=precision)
     np.testing.assert_array_equal(genexport.load(wide, threads=1).draw(cond, 1.0, 2.0, seed=0), usual)

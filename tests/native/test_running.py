@@ -180,8 +180,8 @@ def test_every_instruction_set_of_this_processor_gives_the_same_bits(exported, m
     if len(usable) < 2:
         pytest.skip("needs a processor with AVX-512 and VNNI")
     mels = list(np.random.default_rng(0).normal(size=(7, 80, 2)))
-    for precision in ("fp32", "fp16", "int8"):
-        bundle, results = exported(TRAINED_VOICES[1], "native", precision), []
+    for voice, precision in ((1, "fp32"), (1, "fp16"), (1, "int8"), (0, "int8")):  # the last has wide inputs
+        bundle, results = exported(TRAINED_VOICES[voice], "native", precision), []
         for each in usable:
             monkeypatch.setattr(library, "processor_features", lambda each=each: frozenset(each.features))
             model = genexport.load(bundle, threads=1)

@@ -14,7 +14,8 @@ from onnx import helper, numpy_helper
 
 import genexport
 from genexport.exporter.formats.writer import Destination, Target
-from genexport.exporter.precision import Reduction, reduced
+from genexport.exporter.precision import reduced
+from genexport.exporter.reductions import reductions
 from genexport.registry import MODELS, resolve
 from genexport.runtime.bundle.folder import Bundle
 from genexport.validation.formats.onnx import onnx_nodes
@@ -40,7 +41,7 @@ def reexport(bundle, name, change_eager=lambda eager: None, wrap=lambda module: 
     with torch.no_grad():
         change_eager(eager)
         graph = next(g for g in resolve(MODELS[opened.manifest.model].graphs)(eager, writer.plan()) if g.name == name)
-        graph = reduced(graph, Reduction(artifact.precision, wide_inputs=writer.capabilities().keep_int8_inputs_wide))
+        graph = reduced(graph, next(reductions([graph], writer.plan())))
         writer.write([replace(graph, module=wrap(graph.module))], Destination(bundle, artifact.precision))
     put_hashes_right(bundle)
 
@@ -227,8 +228,8 @@ def test_faults_in_native_code_at_the_lowest_precision(copied, fault):
     [
         ("fp32", "llvm.vector_math.LN2_LOW", 0.0),
         ("fp32", "llvm.vector_math.EXPM1_OVER_X", (1.0, 1 / 2, 1 / 6)),
-        ("int8", "matrices.MAX_INPUT_LEVEL", 3),
-        ("int8", "matrices.MAX_INPUT_LEVEL", 2**16 - 1),
+        ("int8", "matrices.MAX_LEVEL", 3),
+        ("int8", "matrices.MAX_LEVEL", 255),
     ],
     ids=["a rough logarithm of 2", "a rough exponential", "coarse inputs", "inputs that overflow"],
 )

@@ -11,23 +11,26 @@ from torch.nn import functional as F
 from genexport.exporter.formats.native.program import Compute, MatMul, rounded_up
 from genexport.exporter.formats.native.recorder import Recorder, view_of
 from genexport.exporter.graph import Rows
-from genexport.exporter.precision import HalfMatMul, Int8MatMul
+from genexport.exporter.precision import MAX_LEVEL, HalfMatMul, Int8MatMul
 
 PANEL = 64
 NARROWEST_PANEL = 16
-MAX_INPUT_LEVEL = 2**15 - 1
+LANE_BYTES = 4  # of an input row that one instruction takes
+MAX_WIDE_LEVEL = 2**15 - 1
+ZERO_LEVEL = MAX_LEVEL + 1  # 8-bit inputs are unsigned, as x86 wants them
 MAX_SUM = 2**31 - 1
 LEAST_PEAK = 1e-30  # for a row of zeros
 
 
-def _packed(weight: Tensor) -> Tensor:
-    """(inputs, columns) -> (panels, inputs, width), for whole panels or for one narrower one."""
+def _packed(weight: Tensor, together: int) -> Tensor:
+    """(inputs, columns) -> (panels, inputs, width), for whole panels or for one narrower one.
+
+    One instruction takes `together` inputs, so their weights are stored side by side.
+    """
     inputs, columns = weight.shape
     width = min(PANEL, rounded_up(columns, NARROWEST_PANEL))
-    panels = F.pad(weight, (0, -columns % width)).reshape(inputs, -1, width).permute(1, 0, 2)
-    if weight.dtype == torch.int8:  # one instruction takes two inputs, so their weights are stored side by side
-        panels = panels.reshape(-1, inputs // 2, 2, width).permute(0, 1, 3, 2)
-    return panels.reshape(-1, inputs, width).contiguous()
+    panels = F.pad(weight, (0, -columns % width)).reshape(inputs // together, together, -1, width)
+    return panels.permute(2, 0, 3, 1).reshape(-1, inputs, width).contiguous()
 
 
 def multiply(recorder: Recorder, x: Tensor, weight: Tensor) -> Tensor:
@@ -40,7 +43,7 @@ def multiply(recorder: Recorder, x: Tensor, weight: Tensor) -> Tensor:
     whole_panels = outputs - outputs % PANEL
     for columns in (slice(0, whole_panels), slice(whole_panels, None)):
         if weight[:, columns].numel():
-            packed = recorder.constants.made_from(weight[:, columns], _packed)
+            packed = recorder.constants.made_from(weight[:, columns], _packed, LANE_BYTES // x.itemsize)
             step = MatMul(recorder.view(result[:, columns]), recorder.view(rows), view_of(packed, packed.values))
             recorder.steps.append(step)
     return result.reshape(*x.shape[:-1], -1)[..., :outputs]
@@ -67,30 +70,31 @@ class WidenedMatMul(nn.Module):
 
 
 class IntegerMatMul(nn.Module):
-    """int8 weights times inputs of up to 16 bits, each row scaled by its own peak or by a known bound.
-
-    With 8-bit inputs, the faint signal of a pause in speech is lost in the rounding.
-    """
+    """int8 weights times inputs of 8 or 16 bits, each row scaled by its own peak or by a known bound."""
 
     recorder: Recorder
 
     def __init__(self, matmul: Int8MatMul) -> None:
         super().__init__()
-        self.inputs = matmul.inputs
         self.is_bounded = matmul.rows is Rows.BOUNDED
-        (self.levels,) = matmul.levels  # (inputs, rounded up to an even number, outputs)
-        # Inputs get as many levels as they can without any column's sum overflowing.
+        self.wide_inputs = matmul.wide_inputs
+        self.padding = -matmul.inputs % (LANE_BYTES // 2 if self.wide_inputs else LANE_BYTES)
+        (levels,) = matmul.levels
+        self.levels = F.pad(levels[: matmul.inputs], (0, 0, 0, self.padding))  # (inputs, outputs)
+        # Wide inputs get as many levels as they can without any column's sum overflowing.
         heaviest_column = max(int(self.levels.abs().sum(0).max()), 1)
-        self.top_level = float(min(MAX_INPUT_LEVEL, MAX_SUM // heaviest_column))
+        self.top_level = float(min(MAX_WIDE_LEVEL, MAX_SUM // heaviest_column) if self.wide_inputs else MAX_LEVEL)
+        self.sums_of_zero = (self.levels.sum(0) * ZERO_LEVEL).float()
         self.scales = matmul.scales[0, 0] / self.top_level
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.inputs % 2:
-            x = F.pad(x, (0, 1))
+        x = F.pad(x, (0, self.padding))
         if self.is_bounded:
-            return self._of_levels(x * self.top_level)
+            return self._sums(x * self.top_level) * self.scales
         peaks = reduce_rows("peak", self.recorder, x)
-        return self._of_levels(x * (self.top_level / peaks.clamp(min=LEAST_PEAK))) * peaks
+        return self._sums(x * (self.top_level / peaks.clamp(min=LEAST_PEAK))) * self.scales * peaks
 
-    def _of_levels(self, levels: Tensor) -> Tensor:
-        return multiply(self.recorder, levels.round().to(torch.int16), self.levels) * self.scales
+    def _sums(self, levels: Tensor) -> Tensor:
+        if self.wide_inputs:
+            return multiply(self.recorder, levels.round().to(torch.int16), self.levels)
+        return multiply(self.recorder, (levels + ZERO_LEVEL).round().to(torch.uint8), self.levels) - self.sums_of_zero

@@ -22,6 +22,7 @@ COMPARISONS = ("lt", "ge")
 CASTS = {
     (torch.float32, torch.int64),
     (torch.float32, torch.int16),
+    (torch.float32, torch.uint8),
     (torch.int64, torch.float32),
     (torch.bool, torch.float32),
 }

@@ -32,10 +32,10 @@ class Constants:
     def __init__(self) -> None:
         self._made: dict[Hashable, tuple[Tensor, Constant]] = {}  # the source is kept, so that its address stays taken
 
-    def made_from(self, source: Tensor, how: Callable[[Tensor], Tensor]) -> Constant:
-        key = (source.data_ptr(), source.shape, source.stride(), source.dtype, how)
+    def made_from(self, source: Tensor, how: Callable[..., Tensor], *settings: Hashable) -> Constant:
+        key = (source.data_ptr(), source.shape, source.stride(), source.dtype, how, settings)
         if key not in self._made:
-            self._made[key] = (source, Constant(how(source)))
+            self._made[key] = (source, Constant(how(source, *settings)))
         return self._made[key][1]
 
 

@@ -46,7 +46,7 @@ class NativeWriter(Writer):
         return Capabilities(
             fuse_biases=True,
             multiply_in_int8=True,
-            keep_int8_inputs_wide=True,
+            widen_int8_inputs=True,
             read_fp16=True,
             slide_state=True,
             work_beside_loops=True,

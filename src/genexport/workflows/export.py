@@ -137,6 +137,8 @@ class Export:
             reason = "real inputs are likely to fail the gate that the built-in ones only just pass"
             refusal = f"Nothing was published, since {reason}. {report.narrow_passes[0].explained()}"
             raise ValidationError("\n".join([refusal, *_sensitive_layers(reduction)]))
+        if reduction.wide_inputs:
+            self.tell("Inputs of 8 bits were too coarse, so the int8 weights meet inputs of 16 bits.")
         if reduction.centred:
             self.tell(
                 f"Plain {precision} was too coarse, so each matrix multiplication is centred on its resting input."

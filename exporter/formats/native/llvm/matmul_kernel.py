@@ -14,6 +14,7 @@ import torch
 from genexport.exporter.formats.native.llvm.code import BYTE, FLOAT, HALF, INT, SHORT, Code, Value, vector
 from genexport.exporter.formats.native.llvm.prefetch_kernel import prefetch
 from genexport.exporter.formats.native.llvm.vector_math import Vector
+from genexport.exporter.formats.native.matrices import LANE_BYTES
 from genexport.exporter.formats.native.program import CACHE_LINE, MatMul
 
 READ_AHEAD = 2048  # bytes
@@ -22,14 +23,19 @@ READ_AHEAD = 2048  # bytes
 class Registers(NamedTuple):
     lanes: int  # of 32 bits
     tiles: dict[int, int]  # rows -> columns, the tallest first. Each fills most of the registers
-    pair_sums: str | None  # the intrinsic that multiplies 16-bit lanes and adds neighbours
+    # The intrinsics that multiply narrow integers and add neighbours. Without them, the integers are widened first.
+    pair_sums: str | None = None  # of 16-bit lanes, into 32 bits
+    byte_pair_sums: str | None = None  # of bytes, into 16 bits
+    byte_sums: str | None = None  # of four bytes, added to 32 bits
 
 
 NARROW_TILES = {6: 16, 4: 16, 2: 32, 1: 64}
 REGISTERS = {
-    "avx512": Registers(16, {6: 64, 4: 64, 2: 64, 1: 64}, "llvm.x86.avx512.pmaddw.d.512"),
-    "avx2": Registers(8, NARROW_TILES, "llvm.x86.avx2.pmadd.wd"),
-    "neon": Registers(4, NARROW_TILES, None),
+    "avx512": Registers(
+        16, {6: 64, 4: 64, 2: 64, 1: 64}, "llvm.x86.avx512.pmaddw.d.512", byte_sums="llvm.x86.avx512.vpdpbusd.512"
+    ),
+    "avx2": Registers(8, NARROW_TILES, "llvm.x86.avx2.pmadd.wd", byte_pair_sums="llvm.x86.avx2.pmadd.ub.sw"),
+    "neon": Registers(4, NARROW_TILES),
 }
 
 
@@ -46,14 +52,15 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class MatMulKernel:
-    dtype: torch.dtype  # of the weights
+    input_type: torch.dtype
+    weight_type: torch.dtype
     width: int  # of a panel
 
     argument_count = len(Arguments._fields)
 
     @classmethod
     def of(cls, step: MatMul) -> "MatMulKernel":
-        return cls(step.weights.dtype, step.weights.shape[2])
+        return cls(step.x.dtype, step.weights.dtype, step.weights.shape[2])
 
     def write(self, code: Code, instruction_set: str) -> None:
         given = Arguments(*code.arguments)
@@ -70,10 +77,11 @@ class TileWriter:
         self.kernel = kernel
         self.registers = registers
         self.given = given
-        self.in_integers = kernel.dtype == torch.int8
-        # A turn of the inner loop takes 4 bytes of each input row: one float, or two 16-bit integers.
-        self.turns = code.lshr(given.inputs, given.inputs.type(1)) if self.in_integers else given.inputs
-        self.column_bytes = 2 if self.in_integers else kernel.dtype.itemsize  # of the weights for one turn
+        self.in_integers = kernel.weight_type == torch.int8
+        # A turn of the inner loop takes 4 bytes of each input row: one float, two 16-bit integers or four bytes.
+        self.together = LANE_BYTES // kernel.input_type.itemsize
+        self.turns = code.udiv(given.inputs, given.inputs.type(self.together))
+        self.column_bytes = self.together * kernel.weight_type.itemsize  # of the weights for one turn
         self.panel_bytes = code.times(self.turns, kernel.width * self.column_bytes)
 
     def fill(self, panel: Value, panel_out: Value) -> None:
@@ -84,7 +92,10 @@ class TileWriter:
         def fits(height: int) -> Value:
             return code.holds(code.plus(row.get(), height), "<=", self.given.rows)
 
-        for height, most_columns in self.registers.tiles.items():
+        tiles = list(self.registers.tiles.items())
+        if self.kernel.input_type == torch.uint8 and self.registers.byte_pair_sums:
+            del tiles[0]  # that takes one more register
+        for height, most_columns in tiles:
             columns = width if width <= most_columns else math.gcd(width, most_columns)
             with code.while_(partial(fits, height)):
                 with code.counting(width // columns) as tile:
@@ -105,7 +116,7 @@ class TileWriter:
                 prefetch(code, code.plus(start, READ_AHEAD + line))
             weights = [self._weights(code.plus(start, i, self.column_bytes)) for i in range(0, columns, lanes)]
             for x_row, row_sums in zip(x_rows, sums, strict=True):
-                x = code.spread(code.read(code.plus(x_row, turn, 4), zero.type.element), lanes)
+                x = code.spread(code.read(code.plus(x_row, turn, LANE_BYTES), zero.type.element), lanes)
                 for total, w in zip(row_sums, weights, strict=True):
                     total.set(self._added(total.get(), x, w))
 
@@ -116,20 +127,31 @@ class TileWriter:
                 code.write(code.plus(out, i, lanes * 4), result)
 
     def _weights(self, address: Value) -> Value:
-        code, lanes = self.code, self.registers.lanes
+        """For one register of columns, as wide as the inputs."""
+        code, count = self.code, self.registers.lanes * self.together
         if self.in_integers:
-            return code.sext(code.read(address, vector(BYTE, 2 * lanes)), vector(SHORT, 2 * lanes))
-        if self.kernel.dtype == torch.float16:
-            return code.fpext(code.read(address, vector(HALF, lanes)), vector(FLOAT, lanes))
-        return code.read(address, vector(FLOAT, lanes))
+            levels = code.read(address, vector(BYTE, count))
+            return code.sext(levels, vector(SHORT, count)) if self.kernel.input_type == torch.int16 else levels
+        if self.kernel.weight_type == torch.float16:
+            return code.fpext(code.read(address, vector(HALF, count)), vector(FLOAT, count))
+        return code.read(address, vector(FLOAT, count))
 
     def _added(self, total: Value, x: Value, weights: Value) -> Value:
-        code, lanes = self.code, self.registers.lanes
+        code, registers = self.code, self.registers
         if not self.in_integers:
             return Vector(code, x).times_plus(Vector(code, weights), Vector(code, total)).value
-        pairs = code.bitcast(x, weights.type)
-        if self.registers.pair_sums:
-            return code.add(total, code.intrinsic(self.registers.pair_sums, total.type, pairs, weights))
-        products = code.mul(*(code.sext(each, vector(INT, 2 * lanes)) for each in (pairs, weights)))
-        even, odd = (code.lanes_of(products, range(first, 2 * lanes, 2)) for first in (0, 1))
-        return code.add(total, code.add(even, odd))
+        x = code.bitcast(x, weights.type)
+        in_bytes = self.kernel.input_type == torch.uint8
+        if in_bytes and registers.byte_sums:
+            return code.intrinsic(registers.byte_sums, total.type, total, x, weights)
+        if in_bytes and registers.byte_pair_sums:  # the weights were scaled so that this cannot saturate
+            pairs = vector(SHORT, 2 * registers.lanes)
+            x, weights = code.intrinsic(registers.byte_pair_sums, pairs, x, weights), pairs([1] * pairs.count)
+        if registers.pair_sums:
+            return code.add(total, code.intrinsic(registers.pair_sums, total.type, x, weights))
+
+        wide = vector(INT, weights.type.count)
+        products = code.mul(code.zext(x, wide) if in_bytes else code.sext(x, wide), code.sext(weights, wide))
+        while (count := products.type.count) > registers.lanes:
+            products = code.add(*(code.lanes_of(products, range(first, count, 2)) for first in (0, 1)))
+        return code.add(total, products)

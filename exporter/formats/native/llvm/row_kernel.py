@@ -26,7 +26,7 @@ from genexport.exporter.formats.native.program import (
 )
 
 LANES = 16
-STORED_AS = {torch.float32: FLOAT, torch.int64: LONG, torch.int16: SHORT, torch.bool: BYTE}
+STORED_AS = {torch.float32: FLOAT, torch.int64: LONG, torch.int16: SHORT, torch.uint8: BYTE, torch.bool: BYTE}
 ANYWHERE = Buffer(0)
 
 
@@ -197,8 +197,8 @@ class RowWriter:
 def _cast(x: Vector, source: torch.dtype, target: torch.dtype) -> Vector:
     if target == torch.float32:
         return x.converted("uitofp" if source == torch.bool else "sitofp", FLOAT)
-    if target == torch.int16:
-        return x.converted("fptosi", INT).converted("trunc", SHORT)
+    if target != torch.int64:
+        return x.converted("fptosi", INT).converted("trunc", STORED_AS[target])
     # It may become an index, so even NaN must give a definite number.
     result = vector(LONG, x.value.type.count)
     return Vector(x.code, x.code.intrinsic(f"llvm.fptosi.sat.{suffix(result)}.{suffix(x.value.type)}", result, x.value))

@@ -68,7 +68,7 @@ class Schedule:
 
     def copy(self, target: Value, source: Value, size: int) -> None:
         """`size` is in bytes."""
-        dtype = torch.float32 if size % 4 == 0 else torch.int16
+        dtype = torch.float32 if size % 4 == 0 else torch.uint8
         row = View(Buffer(size), 0, (size // dtype.itemsize,), (dtype.itemsize,), dtype)
         self._call(RowKernel.of(Compute(row, row)), 1, target, 0, source, 0)
 
