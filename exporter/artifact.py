@@ -35,7 +35,7 @@ class ArtifactWriter:
             graphs += self._share_of(writer, make_graphs(writer.plan()))
         if not self._share_of(self.main, graphs):
             raise InputError(
-                f"The format {self.target.format} takes none of this model's graphs.\nChoose another format."
+                f"The {self.target.format} format takes none of this model's graphs.\nChoose another format."
             )
         return graphs
 

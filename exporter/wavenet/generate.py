@@ -34,7 +34,7 @@ from genexport.reference.wavenet.model import WaveNet
 SMALL_TAP = 256 * 1024
 CHUNKS_IF_SMALL = (64, 16, 4)
 CHUNKS_IF_LARGE = (64, 16, 8, 4, 2)
-CHUNK_AHEAD = 2  # a longer one would leave more taps to the first core, which is the busier
+CHUNK_AHEAD = 2  # a longer one would leave more taps to the first core
 
 
 def _tap_bytes(config: WaveNetConfig, plan: Plan) -> int:
@@ -107,9 +107,8 @@ class Generate(nn.Module):
         per_sample = (self.stack.prepare_condition(condition), *noise.chunk(2, 2))
         condition, uniform, variate = (x.reshape(-1, *self.iterations, batch, x.size(2)) for x in per_sample)
         inputs = LoopInputs(condition, uniform, variate, early_sums={})
-        start, inputs = cast(DecodedChunk, self.loop.body).chunk.start(
-            LoopState(row.last_draw + silence, blocks, recent), inputs
-        )
+        chunk = cast(DecodedChunk, self.loop.body).chunk
+        start, inputs = chunk.start(LoopState(row.last_draw + silence, blocks, recent), inputs)
         (last_audio, *flat_end), outputs = self.loop([row.last_audio, *start.flat()], inputs.flat())
         end = self.layout.state(flat_end)
 

@@ -26,7 +26,8 @@ def shared(steps: list[Step]) -> list[Step]:
             continue
         needed, independent = _split_by_need(result, [step])
         is_innermost = not any(isinstance(inner, Repeat) for inner in step.body)
-        if is_innermost and multiplications(independent) >= LEAST_JOB:
+        # A loop over the samples may be stopped in the middle, and no job may outlive the call.
+        if is_innermost and not step.follows_samples and multiplications(independent) >= LEAST_JOB:
             loop = replace(step, body=_with_urgent_job(step.body))
             result = [*needed, SideBySide(main=[loop], helper=independent)]
         else:

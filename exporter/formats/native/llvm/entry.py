@@ -45,7 +45,7 @@ def _transfer(schedule: Schedule, signature: Signature, port: Port, view: View, 
     looped = max((i + 1 for i, axis in enumerate(port.shape) if axis in signature.ranges), default=0)
     piece = math.prod(view.shape[looped:]) * view.dtype.itemsize
     ours = schedule.address(view)
-    their_piece: Value = 0
+    their_piece: Value = 0  # its number in the caller's array
     with ExitStack() as loops:
         for i, axis in enumerate(port.shape[:looped]):
             if axis == BATCH:

@@ -18,6 +18,7 @@ from genexport.exporter.formats.native.matrices import LANE_BYTES
 from genexport.exporter.formats.native.program import CACHE_LINE, MatMul
 
 READ_AHEAD = 2048  # bytes
+RESULT_BYTES = 4
 
 
 class Registers(NamedTuple):
@@ -67,7 +68,7 @@ class MatMulKernel:
         tiles = TileWriter(code, self, REGISTERS[instruction_set], given)
         with code.counting(given.panels) as panel:
             weights = code.plus(given.weights, panel, tiles.panel_bytes)
-            out = code.plus(given.out, panel, self.width * 4)
+            out = code.plus(given.out, panel, self.width * RESULT_BYTES)
             tiles.fill(weights, out)
 
 
@@ -94,7 +95,7 @@ class TileWriter:
 
         tiles = list(self.registers.tiles.items())
         if self.kernel.input_type == torch.uint8 and self.registers.byte_pair_sums:
-            del tiles[0]  # that takes one more register
+            del tiles[0]  # this way of multiplying takes a register that the tallest tile would need
         for height, most_columns in tiles:
             columns = width if width <= most_columns else math.gcd(width, most_columns)
             with code.while_(partial(fits, height)):
@@ -121,10 +122,10 @@ class TileWriter:
                     total.set(self._added(total.get(), x, w))
 
         for each, row_sums in zip(rows, sums, strict=True):
-            out = code.plus(code.plus(panel_out, each, given.out_stride), column, 4)
+            out = code.plus(code.plus(panel_out, each, given.out_stride), column, RESULT_BYTES)
             for i, total in enumerate(row_sums):
                 result = code.sitofp(total.get(), vector(FLOAT, lanes)) if self.in_integers else total.get()
-                code.write(code.plus(out, i, lanes * 4), result)
+                code.write(code.plus(out, i, lanes * RESULT_BYTES), result)
 
     def _weights(self, address: Value) -> Value:
         """For one register of columns, as wide as the inputs."""
