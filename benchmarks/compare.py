@@ -104,10 +104,12 @@ def native():
         ("24×512", "int8", None, {1: 18, 8: 12}),
     ):
         folder = centred_bundle(name, "native") if precision == "centred int8" else bundle(name, "native", precision)
+        model = genexport.load(folder, threads=threads)
+        inputs = ", 16-bit inputs" if "wide_inputs" in model.artifact.details else ""
         for batch, target in targets.items():
             loops = [(64 * batch, loop) for loop in baselines.step_loops(eager(name), batch, 64)]
-            ours = generation(genexport.load(folder, threads=threads), batch, 32 if batch == 1 and "128" in name else 8)
-            title = f"{name} native {precision}{', one core' if threads else ''}, batch {batch}"
+            ours = generation(model, batch, 32 if batch == 1 and "128" in name else 8)
+            title = f"{name} native {precision}{inputs}{', one core' if threads else ''}, batch {batch}"
             compare(f"{title}, over a one-step ONNX loop", target, ours, *loops)
     ours = generation(genexport.load(bundle("24×128", "native", "int8")), 1, 32)
     compare("24×128 native int8, batch 1, over eager", None, ours, eager_generation("24×128"))
