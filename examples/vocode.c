@@ -31,9 +31,10 @@ int main(int count, char **arguments) {
     void *weights = contents(arguments[1], G(WEIGHTS_FILE), G(WEIGHT_BYTES), &size);
     char *npy = contents("", arguments[2], 128, &size), *described = npy + 10, last_axis[32];
     snprintf(last_axis, sizeof last_axis, ", %ld)", bands);
-    require(strstr(described, "f4', 'fortran_order': False") && strstr(described, last_axis), "not frames x bands");
+    require(strstr(described, "'<f4'") && strstr(described, last_axis), "the mel is not float32, frames x bands");
     float *mel = (float *)(npy + 128);
     long frames = (size - 128) / 4 / bands, samples = frames * C(HOP);
+    long frame_step = strstr(described, "'fortran_order': True") ? 1 : bands, band_step = frame_step == 1 ? frames : 1;
 
     /* The upsampler takes a window of frames at a time. The middle of each result is kept. */
     float *condition = zeros((samples + C(SAMPLES) + G(STRIDE)) * channels * 4);
@@ -42,7 +43,8 @@ int main(int count, char **arguments) {
     for (long first = 0; first < frames; first += C(KEPT_FRAMES)) {
         for (long i = 0, frame = first - C(CONTEXT_FRAMES) - C(PAD); i < C(MOST_FRAMES); i++, frame++) {
             mask[i] = frame >= -C(PAD) && frame < frames + C(PAD);
-            for (long b = 0; b < bands; b++) window[b][i] = mel[within(frame, 0, frames - 1) * bands + b];
+            float *nearest = mel + within(frame, 0, frames - 1) * frame_step;
+            for (long band = 0; band < bands; band++) window[band][i] = nearest[band * band_step];
         }
         require(!genexport_condition(upsampler, workspace, NULL, NULL, 1, C(MOST_FRAMES), *window, mask,
 #if C(SPEAKERS)

@@ -121,6 +121,10 @@ class Writer(ABC):
         """What the manifest records beside the files. The variant follows from it."""
         return {}
 
+    def twin_for_this_machine(self) -> Target | None:
+        """If its files cannot run here: a target whose files can, and compute the very same."""
+        return None
+
     def announcement(self) -> str | None:
         """A choice that the writer made, for the user to know."""
         return None

@@ -16,8 +16,6 @@ Where a second core can work beside a loop, a small model has only one chunk, of
 multiplied one chunk ahead.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
@@ -94,6 +92,7 @@ class Generate(nn.Module):
         self.layout = body.layout
         outermost = DecodedChunk(body, eager.config)
         self.loop = Loop(outermost, long_state=True) if plan.can.loop else Once(outermost)
+        self.chunk_ahead = body if isinstance(body, ChunkAhead) else None
 
     def forward(self, condition: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:
         config = self.stack.config
@@ -107,8 +106,9 @@ class Generate(nn.Module):
         per_sample = (self.stack.prepare_condition(condition), *noise.chunk(2, 2))
         condition, uniform, variate = (x.reshape(-1, *self.iterations, batch, x.size(2)) for x in per_sample)
         inputs = LoopInputs(condition, uniform, variate, early_sums={})
-        chunk = cast(DecodedChunk, self.loop.body).chunk
-        start, inputs = chunk.start(LoopState(row.last_draw + silence, blocks, recent), inputs)
+        start = LoopState(row.last_draw + silence, blocks, recent)
+        if self.chunk_ahead is not None:
+            start, inputs = self.chunk_ahead.start(start, inputs)
         (last_audio, *flat_end), outputs = self.loop([row.last_audio, *start.flat()], inputs.flat())
         end = self.layout.state(flat_end)
 

@@ -24,10 +24,6 @@ class Body(nn.Module):
         self.length = length  # how many samples one call makes
         self.iterations = iterations  # of each loop inside it, the outermost first
 
-    def start(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopInputs]:
-        """For the outermost body: what its loop is to begin with, from the state and the inputs of a whole call."""
-        return state, inputs
-
     def run(self, state: LoopState, inputs: LoopInputs) -> tuple[LoopState, LoopOutputs]:
         raise NotImplementedError
 

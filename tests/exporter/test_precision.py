@@ -17,7 +17,6 @@ from genexport.reference.wavenet.loader import WaveNetLoader
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.signature import BATCH, Port, Range, Signature
 from genexport.validation.formats.onnx import onnx_nodes
-from genexport.workflows import export as exporting
 from support import (
     ANOTHER_VOICE,
     CASES,
@@ -134,7 +133,7 @@ def test_the_gate_holds_on_speech_that_the_export_never_saw(exported, tmp_path, 
 
 
 def test_the_default_gate_refuses_an_error_that_only_a_pause_shows(tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "reductions", lambda graphs, precision: [Reduction(precision)])
+    monkeypatch.setattr("genexport.exporter.artifact.reductions", lambda graphs, plan: [Reduction(plan.precision)])
     with pytest.raises(genexport.ValidationError, match=r"speech: KL 0\.(0[1-9]|[1-9])"):
         genexport.export("wavenet", checkpoint(SPEECH), out=tmp_path / "out", precision="int8")
 
@@ -160,7 +159,9 @@ def test_a_centred_product_is_exact_at_rest(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_wavenets_pass_centred(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(exporting, "reductions", lambda graphs, precision: [Reduction(precision, centred=True)])
+    monkeypatch.setattr(
+        "genexport.exporter.artifact.reductions", lambda graphs, plan: [Reduction(plan.precision, centred=True)]
+    )
     model = random_wavenet(seed, layers=6, stacks=2)
     bundle = genexport.export("wavenet", model, ("onnx", "torchscript")[seed % 2], tmp_path, precision="int8")
     assert Bundle(bundle).manifest.artifacts[0].validation.checks["speech"] == "passed"

@@ -51,6 +51,10 @@ def test_a_program_in_c_turns_a_mel_into_speech(exported, tmp_path):
     (audio, rate), recording = read_wav(tmp_path / "a.wav"), read_wav(CASES / SPEECH / "hello.wav")[0][: 101 * 256]
     assert rate == 22050 and np.corrcoef(log_mel(audio).ravel(), log_mel(recording).ravel())[0, 1] > 0.8
 
+    np.save(mel, np.asfortranarray(np.load(mel)))
+    run(tmp_path / "vocode", bundle, mel, tmp_path / "columns.wav")
+    np.testing.assert_array_equal(read_wav(tmp_path / "columns.wav")[0], audio)
+
     bundle = exported(SPEAKERS, "native")
     command = [built(bundle, tmp_path / "speak"), bundle, saved_mel(tmp_path, expected(SPEAKERS)["generate_mel"].T[:3])]
     run(*command, tmp_path / "b.wav", 2)
@@ -134,3 +138,8 @@ def test_an_artifact_for_another_processor_is_marked_as_not_run(cli):
     assert "built, not run" in cli("native", "pixelloss", checkpoint(HEAD), "--processor", other, "-o", "b").out
     with pytest.raises(genexport.UnavailableError, match=f"compiled for {other}"):
         genexport.load("b")
+
+
+def test_a_lower_precision_is_refused_where_its_gate_cannot_be_run(cli, monkeypatch):
+    monkeypatch.setattr("genexport.runtime.sessions.native.session.best_instruction_set", lambda: None)
+    assert "accuracy gate" in cli("native", "pixelloss", checkpoint(HEAD), "--precision", "int8", status=3).err

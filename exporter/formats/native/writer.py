@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from genexport.runtime.bundle.held_file import sha256
 from genexport.runtime.bundle.manifest import GraphFile
 from genexport.runtime.bundle.signature import BATCH, SAMPLES
 from genexport.runtime.sessions.native.interface import INSTRUCTION_SETS, Description, signature_text, this_processor
-from genexport.runtime.sessions.native.session import variant_of
+from genexport.runtime.sessions.native.session import NativeSession, variant_of
 from genexport.text import Tell
 
 ROW_COUNTS = (1, 2, 4, 8, 16)  # more rows at once are no faster
@@ -41,6 +41,18 @@ class NativeWriter(Writer):
                 f"Native code is not made for {self.processor} processors.\n"
                 f"Compile for another machine with --processor {' or '.join(INSTRUCTION_SETS)}, or choose onnx."
             )
+        # Why no native code at all can run on this machine, if none can.
+        self.obstacle = NativeSession.obstacle("cpu", {"processor": this_processor()})
+        if self.obstacle and target.precision != "fp32":
+            raise UnavailableError(
+                f"Native {target.precision} must pass the accuracy gate, which cannot be run here: {self.obstacle}.\n"
+                f"Export it on a machine that runs native code, or choose fp32."
+            )
+
+    def twin_for_this_machine(self) -> Target | None:
+        if self.obstacle or self.processor == this_processor():
+            return None
+        return replace(self.target, options={"processor": this_processor()})
 
     def capabilities(self) -> Capabilities:
         return Capabilities(

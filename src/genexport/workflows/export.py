@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -83,7 +83,15 @@ class Export:
                 self._require_checkpoint_kept(folder, old, bare)
             graphs = self._graphs(writer)
             self._require_twin_agrees()
-            staged, report = self._write_until_valid(writer, graphs, bare, staging)
+            reductions: Iterable[Reduction] = writer.reductions(graphs)
+            if twin := writer.main.twin_for_this_machine():  # it is validated, and finds how to reach the precision
+                twin_writer = ArtifactWriter(twin, self.progress)
+                self._write_weights(scratch / "twin")
+                *_, reduction = self._write_until_valid(twin_writer, graphs, reductions, bare, scratch / "twin")
+                reductions = [reduction]
+                self.tell("The same graphs passed validation when they were compiled for this machine.")
+            staged, report, reduction = self._write_until_valid(writer, graphs, reductions, bare, staging)
+            self._tell_reduction(reduction)
             if old and not forget_failures and not difference(old, bare):
                 _require_no_inherited_failure(old, staged.manifest)
             if target.precision != "fp32":
@@ -116,11 +124,15 @@ class Export:
             self.twin = None
 
     def _write_until_valid(
-        self, writer: ArtifactWriter, graphs: list[Graph], bare: Manifest, staging: Path
-    ) -> tuple[Bundle, Report]:
+        self,
+        writer: ArtifactWriter,
+        graphs: list[Graph],
+        reductions: Iterable[Reduction],
+        bare: Manifest,
+        staging: Path,
+    ) -> tuple[Bundle, Report, Reduction]:
         """Tries ever more careful ways to reach the precision, until one passes with room to spare."""
-        precision = writer.target.precision
-        for reduction in writer.reductions(graphs):
+        for reduction in reductions:
             staged = _stage(writer.write(graphs, reduction, staging), bare, staging)
             (artifact,) = staged.manifest.artifacts
             report = self.validator.run(staged, [artifact])
@@ -137,6 +149,10 @@ class Export:
             reason = "real inputs are likely to fail the gate that the built-in ones only just pass"
             refusal = f"Nothing was published, since {reason}. {report.narrow_passes[0].explained()}"
             raise ValidationError("\n".join([refusal, *_sensitive_layers(reduction)]))
+        return staged, report, reduction
+
+    def _tell_reduction(self, reduction: Reduction) -> None:
+        precision = reduction.precision
         if reduction.wide_inputs:
             self.tell("Inputs of 8 bits were too coarse, so the int8 weights meet inputs of 16 bits.")
         if reduction.centred:
@@ -145,7 +161,6 @@ class Export:
             )
         if reduction.kept:
             self.tell(f"Kept {len(reduction.kept)} sensitive matrix multiplications in fp32: {listed(reduction.kept)}")
-        return staged, report
 
     def _tell_speed(self, target: Target, staged: Bundle, bare: Manifest, folder: Path) -> None:
         """A lower precision is not always faster, so it is timed beside fp32."""
