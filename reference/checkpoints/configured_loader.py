@@ -65,6 +65,9 @@ class ConfiguredLoader(Loader):
     def choices(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> tuple[Choice, ...]:
         return checkpoint.choices
 
+    def notes(self, checkpoint: Checkpoint) -> tuple[str, ...]:
+        return ()
+
     def defaults(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         return {}
 
@@ -74,7 +77,7 @@ class ConfiguredLoader(Loader):
         require_known(source.settings, self.schema.__annotations__, "setting")
         checkpoint = open_checkpoint(source)
         weights = as_float32(self.select(checkpoint, source.options), checkpoint.name)
-        config_and_origin = self._find_config(source, checkpoint)
+        config_and_origin = self.find_config(source, checkpoint)
         found, origin = config_and_origin or ({}, "no config")
         values = settings_from(origin, self.schema, self.flattened(found, weights))
         if source.settings:
@@ -95,9 +98,10 @@ class ConfiguredLoader(Loader):
                 f"genexport's model, with the config from {origin}, does not compute what {checkpoint.name} does.\n"
                 f"Correct the config, or export the module with a recipe if its code differs from upstream's.",
             )
-        return Loaded(module, config, weights, origin, self.choices(checkpoint, source.options), twin)
+        choices = self.choices(checkpoint, source.options)
+        return Loaded(module, config, weights, origin, choices, twin, notes=self.notes(checkpoint))
 
-    def _find_config(self, source: Source, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], str] | None:
+    def find_config(self, source: Source, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], str] | None:
         """The first config that there is, and where it came from."""
         if source.preset is not None:
             require_known([source.preset], self.presets, "preset")

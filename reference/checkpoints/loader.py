@@ -39,6 +39,7 @@ class Loaded:
     twin: "Twin | None" = None
     # How raw data becomes this model's inputs, in JSON values. It is no part of what the graphs compute.
     front_end: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()  # for the command line to print
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,10 @@ def as_float32(weights: Weights, name: str) -> Weights:
     return copies
 
 
-def fill(module: nn.Module, weights: Weights) -> nn.Module:
-    """Load every tensor, and only those."""
+def fill(module: nn.Module, weights: Weights, share: bool = False) -> nn.Module:
+    """Load every tensor, and only those. With `share`, the module takes the tensors themselves and not copies."""
     try:
-        missing, unexplained = module.load_state_dict(weights, strict=False)
+        missing, unexplained = module.load_state_dict(weights, strict=False, assign=share)
     except RuntimeError as error:
         raise InputError(str(error).splitlines()[1].strip()) from error
     if missing or unexplained:

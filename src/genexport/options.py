@@ -18,6 +18,7 @@ class Option:
     least: int | None = None
     most: int | None = None
     choices: tuple[str, ...] = ()
+    repeats: bool = False  # the flag may be given several times, and its value is a list
 
     @property
     def flag(self) -> str:
@@ -25,7 +26,8 @@ class Option:
 
 
 def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """A name that is one of Python's keywords ends in an underscore, which the flag leaves out."""
+    return "--" + name.rstrip("_").replace("_", "-")
 
 
 def given_options(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class Model:
     export_options: tuple[Option, ...] = ()
     run_options: tuple[Option, ...] = ()
     validate_options: tuple[Option, ...] = ()
+    takes_targets_alone: bool = False  # `validate --targets` needs no --inputs
     # Part of a tensor's name that gives the architecture away, and the same for others that are mistaken for it.
     landmark: str | None = None
     lookalikes: Mapping[str, str] = field(default_factory=dict)

@@ -28,7 +28,7 @@ class Function(nn.Module):
         return self.function(*self.parts, *inputs)
 
 
-def compiled(folder, module, inputs, precision="fp32", wide_inputs=False):
+def compiled(folder, module, inputs, precision="fp32", wide_inputs=False, threads=1):
     """A function of tensors, from a module that gives a list of them. The first axis of each is the batch."""
 
     def ports(prefix, tensors):
@@ -38,7 +38,7 @@ def compiled(folder, module, inputs, precision="fp32", wide_inputs=False):
     graph = reduced(Graph("test", module, signature), Reduction(precision, column_scales=True, wide_inputs=wide_inputs))
     (entry,) = Target("native").writer().write([graph], Destination(folder, precision)).values()
     data = tuple(HeldFile(folder / name) for name in entry.data)
-    session = NativeSession(SessionInput("test", folder / entry.file, signature, {}, data), "cpu", 1)
+    session = NativeSession(SessionInput("test", folder / entry.file, signature, {}, data), "cpu", threads)
     return lambda *xs: [torch.tensor(y) for y in session.run({f"x{i}": x.numpy() for i, x in enumerate(xs)}).values()]
 
 
@@ -139,6 +139,27 @@ def test_int8_sums_cannot_overflow_or_saturate_and_keep_nan(tmp_path, wide):
     np.testing.assert_allclose(bounded[:2, 0], [6000, -6000], rtol=1e-6 if wide else 0.01)
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "channels"), [(1, 9, 12), (1, 256, 64), (7, 7, 1), (21, 21, 64), (3, 133, 80), (2, 64, 130)]
+)
+def test_attention_on_one_core_and_two(tmp_path, monkeypatch, queries, keys, channels):
+    """The larger keys and values are read where the caller has them."""
+    for limit in ("writer.LEAST_TO_SHARE", "second_core.LEAST_READ_TO_HALVE"):
+        monkeypatch.setattr(f"genexport.exporter.formats.native.{limit}", 0)
+    monkeypatch.setattr("genexport.runtime.sessions.native.session.WORTH_A_HELPER", 0)
+
+    def attend(_, q, k, v):
+        return [torch.matmul(torch.matmul(q, k.permute(0, 1, 3, 2)).softmax(-1), v), k]
+
+    inputs = [torch.randn(7, 3, tokens, channels) for tokens in (queries, keys, keys)]
+    module = Function(attend, Affine(MATRIX))
+    whole = compiled(tmp_path, module, inputs)(*inputs)
+    torch.testing.assert_close(whole, module(*inputs), atol=1e-4, rtol=1e-4)
+    on_two_cores = compiled(tmp_path, module, inputs, threads=2)
+    for rows in (1, 3, 7):
+        assert torch.equal(on_two_cores(*(x[:rows] for x in inputs))[0], whole[0][:rows])
+
+
 def test_loops_whose_state_swaps_slides_and_stays(tmp_path):
     def step(state, inputs):
         a, b, window, still = state
@@ -170,7 +191,7 @@ def test_loops_whose_state_swaps_slides_and_stays(tmp_path):
         (lambda x: x if x[0, 0] else -x, "`bool` is not in the table"),
         (lambda x: F.pad(x, (1, 1), "reflect"), "adding constants"),
         (lambda x: F.gelu(x, approximate="tanh"), "approximate"),
-        (lambda x: torch.matmul(x, x.T), "no constant"),
+        (lambda x: torch.matmul(x.unsqueeze(0), x.T), "broadcasting"),
     ],
     ids=range(9),
 )

@@ -33,6 +33,7 @@ def remove_copies(program: Program) -> None:
         step.out = moved(step.out)
         if isinstance(step, MatMul):
             step.x = moved(step.x)
+            step.weights = moved(step.weights)
         else:
             step.expression = with_views(step.expression, moved)
     program.outputs = [moved(view) for view in program.outputs]

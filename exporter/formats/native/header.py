@@ -11,6 +11,7 @@ from genexport.runtime.sessions.native.interface import (
     INSTRUCTION_SETS,
     MAILBOX_BYTES,
     Description,
+    Mailbox,
     Status,
     size_arguments,
     symbol,
@@ -51,5 +52,6 @@ def header(graph: Graph, description: Description, processor: str, code_file: st
         weights_file=weights_file,
         statuses=Status,
         alignment=ALIGNMENT,
+        closed=Mailbox.CLOSED.value,
         mailbox_bytes=MAILBOX_BYTES,
     )

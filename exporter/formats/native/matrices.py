@@ -4,11 +4,13 @@ A matrix is cut into panels of 64 columns, and each panel is stored row after ro
 from first byte to last, which is what a processor fetches fastest. The last panel may be narrower.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from genexport.exporter.formats.native.program import Compute, MatMul, rounded_up
+from genexport.exporter.formats.native.program import Compute, MatMul, Number, rounded_up
 from genexport.exporter.formats.native.recorder import Recorder, view_of
 from genexport.exporter.graph import Rows
 from genexport.exporter.precision import MAX_LEVEL, HalfMatMul, Int8MatMul
@@ -22,13 +24,24 @@ MAX_SUM = 2**31 - 1
 LEAST_PEAK = 1e-30  # for a row of zeros
 
 
+def _panel_width(columns: int) -> int:
+    return min(PANEL, rounded_up(columns, NARROWEST_PANEL))
+
+
+def _cuts_into_panels(columns: int) -> list[slice]:
+    """The columns of the whole panels, and those of the narrower one."""
+    whole = columns - columns % PANEL
+    cuts = [slice(0, whole), slice(whole, None)]
+    return [cut for cut in cuts if range(columns)[cut]]
+
+
 def _packed(weight: Tensor, together: int) -> Tensor:
     """(inputs, columns) -> (panels, inputs, width), for whole panels or for one narrower one.
 
     One instruction takes `together` inputs, so their weights are stored side by side.
     """
     inputs, columns = weight.shape
-    width = min(PANEL, rounded_up(columns, NARROWEST_PANEL))
+    width = _panel_width(columns)
     panels = F.pad(weight, (0, -columns % width)).reshape(inputs // together, together, -1, width)
     return panels.permute(2, 0, 3, 1).reshape(-1, inputs, width).contiguous()
 
@@ -40,13 +53,38 @@ def multiply(recorder: Recorder, x: Tensor, weight: Tensor) -> Tensor:
         x = recorder.copy(x)
     rows = x.reshape(-1, inputs)
     result = recorder.fresh((len(rows), rounded_up(outputs, NARROWEST_PANEL)), torch.float32)
-    whole_panels = outputs - outputs % PANEL
-    for columns in (slice(0, whole_panels), slice(whole_panels, None)):
-        if weight[:, columns].numel():
-            packed = recorder.constants.made_from(weight[:, columns], _packed, LANE_BYTES // x.itemsize)
-            step = MatMul(recorder.view(result[:, columns]), recorder.view(rows), view_of(packed, packed.values))
-            recorder.steps.append(step)
+    for cut in _cuts_into_panels(outputs):
+        packed = recorder.constants.made_from(weight[:, cut], _packed, LANE_BYTES // x.itemsize)
+        step = MatMul(recorder.view(result[:, cut]), recorder.view(rows), view_of(packed, packed.values))
+        recorder.steps.append(step)
     return result.reshape(*x.shape[:-1], -1)[..., :outputs]
+
+
+def multiply_stand_ins(recorder: Recorder, a: Tensor, b: Tensor) -> Tensor:
+    """(..., rows, inputs) times (..., inputs, columns), as in attention. `b` is packed at run time, if it has to be."""
+    columns = b.size(-1)
+    if a.stride(-1) != 1:
+        a = recorder.copy(a)
+    result = recorder.fresh((*a.shape[:-1], rounded_up(columns, NARROWEST_PANEL)), torch.float32)
+    for cut in _cuts_into_panels(columns):
+        panels = _packed_stand_in(recorder, b[..., cut])
+        recorder.steps.append(MatMul(recorder.view(result[..., cut]), recorder.view(a), recorder.view(panels)))
+    return result[..., :columns]
+
+
+def _packed_stand_in(recorder: Recorder, matrices: Tensor) -> Tensor:
+    """As `_packed`, for (..., inputs, columns)."""
+    *leading, inputs, columns = matrices.shape
+    width = _panel_width(columns)
+    if columns == width and matrices.stride()[-2:] == (width, 1):
+        return matrices.unsqueeze(-3)
+    panels = recorder.fresh((*leading, math.ceil(columns / width), inputs, width), torch.float32)
+    for i, part in enumerate(matrices.split(width, -1)):
+        filled, spare = panels[..., i, :, :].split([part.size(-1), width - part.size(-1)], -1)
+        recorder.store(filled, part)
+        if spare.numel():  # its results are dropped, but leftover subnormal numbers would slow the processor down
+            recorder.steps.append(Compute(recorder.view(spare), Number(0.0, torch.float32)))
+    return panels
 
 
 def reduce_rows(kind: str, recorder: Recorder, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genexport.exporter.formats.native.matrices import multiply, reduce_rows
+from genexport.exporter.formats.native.matrices import multiply, multiply_stand_ins, reduce_rows
 from genexport.exporter.formats.native.program import Apply, Compute, Expression, Lookup, Number
 from genexport.exporter.formats.native.recorder import Recorder
 from genexport.exporter.formats.unsupported import require_handled
@@ -172,11 +172,17 @@ def embedding(
 
 
 def matmul(recorder: Recorder, a: Tensor, b: Tensor) -> Tensor:
-    require_handled(a.dtype == b.dtype == torch.float32 and b.dim() == 2, "anything but a matrix of float32")
+    require_handled(a.dtype == b.dtype == torch.float32, "anything but float32")
     if not recorder.is_stand_in(b):
+        require_handled(b.dim() == 2, "a constant that is not one matrix")
         return multiply(recorder, a, b)
-    require_handled(not recorder.is_stand_in(a) and a.dim() == 2, "no constant matrix")
-    return multiply(recorder, b.T, a.T).T
+    if not recorder.is_stand_in(a):
+        require_handled(a.dim() == b.dim() == 2, "a constant times anything but one matrix")
+        return multiply(recorder, b.T, a.T).T
+    require_handled(a.dim() == b.dim() >= 2 and a.shape[:-2] == b.shape[:-2], "broadcasting")
+    if a.size(-2) == 1 and b.stride(-2) == 1:  # one row does not repay the transposing of b into panels
+        return _reduce("sum", recorder, _binary("mul", recorder, a, b.mT), -1).unsqueeze(-2)
+    return multiply_stand_ins(recorder, a, b)
 
 
 # By the name of a PyTorch call, without its underscores.

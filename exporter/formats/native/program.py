@@ -75,6 +75,10 @@ class View:
         shape[axis], strides[axis] = 1, 0
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
+    def part(self, axis: int, first: int, last: int) -> "View":
+        shape = (*self.shape[:axis], last - first, *self.shape[axis + 1 :])
+        return replace(self, offset=self.offset + first * self.strides[axis], shape=shape)
+
     def broadcast_to(self, shape: Sequence[int]) -> "View":
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
 
@@ -148,11 +152,11 @@ class Compute:
 
 @dataclass(eq=False)
 class MatMul:
-    """out = x @ weights, which are packed as matrices.py describes."""
+    """out = x @ weights, which are packed as matrices.py describes. All three have the same leading axes, if any."""
 
-    out: View  # (rows, panels * width)
-    x: View  # (rows, inputs)
-    weights: View  # (panels, inputs, width)
+    out: View  # (..., rows, panels * width)
+    x: View  # (..., rows, inputs)
+    weights: View  # (..., panels, inputs, width)
     # What the next steps will read and write, and the other core may hold. It is fetched during the multiplication.
     read_next: list[View] = field(default_factory=list)
     written_next: list[View] = field(default_factory=list)
@@ -187,10 +191,14 @@ class Program:
     """A graph for one size of each axis."""
 
     sizes: dict[str, int]
-    inputs: list[View]  # contiguous, as are the outputs
+    inputs: list[View]  # contiguous, as are the outputs. One that lies behind a pointer is read from the caller's array
     outputs: list[View]
     steps: list[Step]
     offsets: dict[Buffer, int] = field(default_factory=dict)  # in the workspace, once memory.py has planned it
+
+    @property
+    def reads_in_place(self) -> bool:
+        return any(isinstance(view.memory, Pointer) for view in self.inputs)
 
 
 def arithmetic_in(steps: list[Step]) -> Iterator[Compute | MatMul]:
@@ -209,7 +217,7 @@ def multiplications(steps: list[Step]) -> int:
     count = 0
     for step in steps:
         if isinstance(step, MatMul):
-            count += step.x.shape[0] * math.prod(step.weights.shape)
+            count += step.x.shape[-2] * math.prod(step.weights.shape)
         elif isinstance(step, Repeat):
             count += step.turns * multiplications(step.body)
         elif isinstance(step, SideBySide):

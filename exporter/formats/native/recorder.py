@@ -66,6 +66,12 @@ class Recorder:
         self._stand_ins[_address(x)] = (x, pointer)
         return x, pointer
 
+    def callers_array(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A stand-in for an input that is not copied into the workspace. Its pointer steps from row to row."""
+        x = torch.empty(tuple(shape), dtype=dtype)
+        self._stand_ins[_address(x)] = (x, Pointer(view_of(Buffer(0), x), step=x[0].nbytes))
+        return x
+
     def view(self, x: Tensor, shape: Sequence[int] | None = None) -> View:
         """Of a stand-in or a constant, broadcast to `shape`."""
         memory: Memory

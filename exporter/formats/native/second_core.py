@@ -5,17 +5,29 @@ takes. So only three kinds of work are worth it:
 
 - what can run beside a whole loop;
 - within that loop, a multiplication whose inputs are ready well before its result is needed;
-- elsewhere, half of a large multiplication.
+- elsewhere, half of a large step.
 
 None changes the arithmetic, so the results are the same on one core and on two.
 """
 
 from dataclasses import replace
+from functools import partial
 
-from genexport.exporter.formats.native.program import MatMul, Repeat, SideBySide, Step, arithmetic_in, multiplications
+from genexport.exporter.formats.native.program import (
+    Compute,
+    MatMul,
+    Repeat,
+    SideBySide,
+    Step,
+    View,
+    arithmetic_in,
+    multiplications,
+    with_views,
+)
 
 LEAST_JOB = 2**17  # multiplications
 LEAST_TO_HALVE = 2**18  # bytes of weights, times rows
+LEAST_READ_TO_HALVE = 2**19  # bytes of one operand, for the other steps
 
 
 def shared(steps: list[Step]) -> list[Step]:
@@ -32,7 +44,7 @@ def shared(steps: list[Step]) -> list[Step]:
             result = [*needed, SideBySide(main=[loop], helper=independent)]
         else:
             result.append(replace(step, body=shared(step.body)))
-    return [_halved(step) if isinstance(step, MatMul) else step for step in result]
+    return [_halved(step) for step in result]
 
 
 def has_jobs(steps: list[Step]) -> bool:
@@ -73,21 +85,45 @@ def _reads_result(step: Step, producer: MatMul) -> bool:
     return any(view.owner is producer.out.owner for part in arithmetic_in([step]) for view in part.reads)
 
 
-def _halved(step: MatMul) -> Step:
+def _halved(step: Step) -> Step:
+    if isinstance(step, MatMul) and len(step.out.shape) == 2:
+        return _halved_by_panels(step)
+    if isinstance(step, MatMul | Compute) and max((view.size for view in step.reads), default=0) >= LEAST_READ_TO_HALVE:
+        return _halved_by_rows(step)
+    return step
+
+
+def _halved_by_panels(step: MatMul) -> Step:
     rows = step.x.shape[0]
-    panels = step.weights.shape[0]
+    panels, _, width = step.weights.shape
     if panels < 2 or step.weights.size * rows < LEAST_TO_HALVE:
         return step
-    middle = panels - panels // 2  # the helper starts later, so an odd panel is not its
-    return SideBySide(main=[_panels(step, 0, middle)], helper=[_panels(step, middle, panels)])
-
-
-def _panels(step: MatMul, first: int, last: int) -> MatMul:
-    out, weights = step.out, step.weights
-    _, inputs, width = weights.shape
-    count = last - first
-    return MatMul(
-        replace(out, offset=out.offset + first * width * out.dtype.itemsize, shape=(out.shape[0], count * width)),
-        step.x,
-        replace(weights, offset=weights.offset + first * weights.strides[0], shape=(count, inputs, width)),
+    main, helper = (
+        MatMul(step.out.part(1, first * width, last * width), step.x, step.weights.part(0, first, last))
+        for first, last in _halves(panels)
     )
+    return SideBySide(main=[main], helper=[helper])
+
+
+def _halved_by_rows(step: MatMul | Compute) -> Step:
+    """Along the first axis that the kernel does not take whole."""
+    if isinstance(step, Compute) and step.may_be_early:  # a copy, which may yet be removed
+        return step
+    sizes = step.out.shape[:-2] if isinstance(step, MatMul) else step.out.shape[:-1]
+    axis = next((axis for axis, size in enumerate(sizes) if size > 1), None)
+    if axis is None:
+        return step
+
+    def half(first: int, last: int) -> Step:
+        cut = partial(View.part, axis=axis, first=first, last=last)
+        if isinstance(step, MatMul):
+            return MatMul(cut(step.out), cut(step.x), cut(step.weights))
+        return replace(step, out=cut(step.out), expression=with_views(step.expression, cut))
+
+    main, helper = (half(*bounds) for bounds in _halves(sizes[axis]))
+    return SideBySide(main=[main], helper=[helper])
+
+
+def _halves(count: int) -> list[tuple[int, int]]:
+    middle = count - count // 2  # the helper starts later, so an odd one is not its
+    return [(0, middle), (middle, count)]

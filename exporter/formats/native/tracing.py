@@ -1,5 +1,6 @@
 """Runs a graph's module on stand-ins, and turns each PyTorch call that it makes into steps."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from genexport.exporter.formats.native.recorder import Constants, Recorder
 from genexport.exporter.formats.unsupported import call_from, require_handled
 from genexport.exporter.graph import Graph, Loop, replaced
 from genexport.exporter.precision import HalfMatMul, Int8MatMul
-from genexport.runtime.bundle.signature import SAMPLES
+from genexport.runtime.bundle.signature import BATCH, SAMPLES, Port
 
 FORMAT = "native code"
 # Calls that read no element: they give a view, or a fact such as a size. "get" is any attribute.
@@ -24,6 +25,7 @@ READING_NOTHING = {
     "chunk", "split", "squeeze", "unsqueeze", "permute", "movedim",
 }  # fmt: skip
 RESHAPES = {"reshape", "flatten"}  # a view where the strides allow it, and otherwise a copy
+LEAST_READ_IN_PLACE = 2**14  # bytes in one row of an input
 RECORDED_FORMS = {Loop: RecordedLoop, HalfMatMul: WidenedMatMul, Int8MatMul: IntegerMatMul}
 
 
@@ -72,6 +74,16 @@ def _recorded_form(part: nn.Module) -> nn.Module:
     return part if form is None else form(part)
 
 
+def _input(recorder: Recorder, port: Port, sizes: Mapping[str, int]) -> Tensor:
+    """Copying a large input, such as a cache of keys, could take longer than all the arithmetic."""
+    shape = port.sized(sizes)
+    dtype = getattr(torch, port.dtype)
+    is_made_of_rows = port.shape == (BATCH, *shape[1:])
+    if is_made_of_rows and SAMPLES not in sizes and math.prod(shape[1:]) * dtype.itemsize >= LEAST_READ_IN_PLACE:
+        return recorder.callers_array(shape, dtype)
+    return recorder.fresh(shape, dtype)
+
+
 class Tracer:
     """Makes the programs of one graph, one for each size. They share their constants."""
 
@@ -85,10 +97,14 @@ class Tracer:
         for part in self.module.modules():
             if isinstance(part, RecordedLoop | WidenedMatMul | IntegerMatMul):
                 part.recorder = recorder
-        inputs = [recorder.fresh(port.sized(sizes), getattr(torch, port.dtype)) for port in self.signature.inputs]
+        inputs = [_input(recorder, port, sizes) for port in self.signature.inputs]
         with torch.no_grad(), Recording(recorder):
             outputs = self.module(*inputs)
-        outputs = [y if y.is_contiguous() else recorder.copy(y) for y in outputs]
+        # A caller may take an output in the array of an input, so no output may still lie in one.
+        given = {recorder.view(x).memory for x in inputs}
+        outputs = [
+            y if y.is_contiguous() and recorder.view(y).memory not in given else recorder.copy(y) for y in outputs
+        ]
 
         if SAMPLES in sizes:
             # The program is made for the most samples. A shorter call leaves the rest unset, and stops its loop early.

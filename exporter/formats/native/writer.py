@@ -27,6 +27,7 @@ from genexport.runtime.sessions.native.session import NativeSession, variant_of
 from genexport.text import Tell
 
 ROW_COUNTS = (1, 2, 4, 8, 16)  # more rows at once are no faster
+LEAST_TO_SHARE = 2**23  # multiplications for one row, in a graph that does not step along samples
 MAX_BUFFER_BYTES = 2**29  # no program for more rows is made once it would need more than this
 
 
@@ -109,12 +110,12 @@ def _programs(graph: Graph) -> tuple[list[Program], int]:
     programs = []
     buffer_bytes = 0
     for rows in ROW_COUNTS if has_weights else ROW_COUNTS[:1]:
-        if 2 * buffer_bytes > MAX_BUFFER_BYTES:
+        if rows > ranges[BATCH].most or 2 * buffer_bytes > MAX_BUFFER_BYTES:
             break
         for sizes in itertools.product(*others.values()):
             program = tracer.program({BATCH: rows, **longest, **dict(zip(others, sizes, strict=True))})
             simplify(program)
-            if longest:  # without a loop over samples, a call ends before a second thread has started
+            if longest or multiplications(program.steps) >= rows * LEAST_TO_SHARE:
                 program.steps = shared(program.steps)
             remove_copies(program)
             add_prefetches(program.steps)
@@ -137,5 +138,5 @@ def _write_weights(path: Path, constants: Iterable[Constant]) -> None:
     """Each starts on a cache line."""
     with path.open("wb") as file:
         for constant in constants:
-            file.write(constant.values.numpy().tobytes())
+            file.write(constant.values.numpy().data)
             file.write(bytes(-file.tell() % CACHE_LINE))

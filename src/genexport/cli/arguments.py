@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
+from types import GenericAlias
 from typing import Annotated, Any
 
 import typer
@@ -55,7 +56,8 @@ def with_options(command: Command, options_by_owner: Mapping[str, Sequence[Optio
 
 def _parameter(option: Option, help: str) -> inspect.Parameter:
     flag = typer.Option(option.flag, help=help, min=option.least, max=option.most)
-    annotation: Any = Annotated[bool, flag] if option.type is bool else Annotated[option.type | None, flag]
+    kind = GenericAlias(list, option.type) if option.repeats else option.type
+    annotation: Any = Annotated[bool, flag] if option.type is bool else Annotated[kind | None, flag]
     default = False if option.type is bool else None
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

@@ -26,18 +26,20 @@ def _run_files(driver: Any, inputs: list[Path], output: Path | None, force: bool
 
 def run_command(
     bundle: Path,
-    inputs: Annotated[list[Path], Argument(help="Array files (.npy, .npz, .pt), images, or folders of them.")],
-    output: Annotated[Path | None, Option("-o", "--out", help="A file, or a folder for several inputs.")] = None,
+    inputs: Annotated[
+        list[Path] | None, Argument(help="Array files (.npy, .npz, .pt), images, or folders, if the model takes any.")
+    ] = None,
+    output: Annotated[Path | None, Option("-o", "--out", help="A file, or a folder for several outputs.")] = None,
     format: FormatName = None,
     precision: PrecisionName = None,
     device: Annotated[str | None, Option(help="cpu, cuda, or auto to prefer CUDA. [default: cpu if it can]")] = None,
     force: ForceOutputs = False,
     **options: Any,
 ) -> None:
-    """Run a bundle on files, and write what it generates."""
+    """Run a bundle, and write what it generates."""
     from genexport.runtime.load import load
 
-    _run_files(load(bundle, format, precision, device), inputs, output, force, options)
+    _run_files(load(bundle, format, precision, device), inputs or [], output, force, options)
 
 
 def demo_command(

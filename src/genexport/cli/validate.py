@@ -29,7 +29,7 @@ def validate_command(
     inputs: Annotated[
         list[Path] | None, Option(help="An input of your own, as `run` takes it. Repeat for more.")
     ] = None,
-    targets: Annotated[list[Path] | None, Option(help="Each input's real output, to test the config.")] = None,
+    targets: Annotated[list[Path] | None, Option(help="Real data, one for each input, to test the config.")] = None,
     seed: Annotated[int, Option(min=0, help="For the checks' inputs.")] = 0,
     only: Annotated[str | None, Option(help="Run one check, by name.")] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on any check that was not run.")] = False,
@@ -37,7 +37,7 @@ def validate_command(
     recipe: RecipeName = None,
     json: JsonFile = None,
     junit: Annotated[Path | None, Option(help="Write JUnit XML.")] = None,
-    html: Annotated[Path | None, Option(help="Write a page with charts, spectrograms and audio.")] = None,
+    html: Annotated[Path | None, Option(help="Write a page with charts, audio and pictures.")] = None,
     markdown: Annotated[Path | None, Option(help="Write Markdown. $GITHUB_STEP_SUMMARY gets it anyway.")] = None,
     **options: Any,
 ) -> None:

@@ -6,7 +6,13 @@ from genexport.runtime.bundle.manifest import Artifact
 from genexport.runtime.bundle.signature import Port
 from genexport.runtime.service import ServedPorts
 
-TYPES = {"float32": "TYPE_FP32", "int64": "TYPE_INT64", "int32": "TYPE_INT32", "bool": "TYPE_BOOL"}
+TYPES = {
+    "float32": "TYPE_FP32",
+    "int64": "TYPE_INT64",
+    "int32": "TYPE_INT32",
+    "uint8": "TYPE_UINT8",
+    "bool": "TYPE_BOOL",
+}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from genexport.atomic import real_path, scratch_folder
-from genexport.errors import InputError, UnavailableError, ValidationError, warn
+from genexport.errors import InputError, UnavailableError, ValidationError, first_line, warn
 from genexport.exporter.artifact import ArtifactWriter
 from genexport.exporter.formats.writer import Target
 from genexport.exporter.graph import Graph
@@ -63,6 +63,8 @@ class Export:
         tell(f"Config: {loaded.origin}")
         for choice in loaded.choices:
             tell(choice.announcement())
+        for note in loaded.notes:
+            tell(note)
         self.validator = Validator(self.model, loaded.config, loaded.module, device, progress=progress)
         # The twin is as large as the model, so it is held here alone, and dropped once it has been compared.
         self.twin = loaded.twin
@@ -103,7 +105,10 @@ class Export:
     def _write_weights(self, folder: Path) -> Manifest:
         """Returns the manifest of a bundle that has no artifact yet."""
         folder.mkdir()
-        (folder / WEIGHTS).write_bytes(safetensors.torch.save(self.loaded.weights))
+        try:
+            safetensors.torch.save_file(self.loaded.weights, folder / WEIGHTS)
+        except safetensors.SafetensorError as error:  # it reports a full disk with a type of its own
+            raise OSError(f"{folder / WEIGHTS} cannot be written: {first_line(error)}") from error
         files = {WEIGHTS: sha256(folder / WEIGHTS)}
         return Manifest(self.model, self.loaded.config, WEIGHTS, files, [], self.loaded.front_end)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from genexport.errors import InputError
 from genexport.options import flag_of, given_options, require_declared, require_known
-from genexport.registry import MODELS, model_named, resolve
+from genexport.registry import MODELS, Model, model_named, resolve
 from genexport.runtime.bundle.manifest import Manifest
 from genexport.runtime.bundle.record import Status
 from genexport.runtime.load import open_bundle
@@ -53,7 +53,7 @@ def validate(
     manifest = opened.manifest
     selected = opened.select(format, precision)
     where = eager_device(device)
-    data = OwnData(_paths(inputs), _paths(targets), given_options(options))
+    data = OwnData(model_named(manifest.model), _paths(inputs), _paths(targets), given_options(options))
 
     faults = opened.faults()
     damaged = [a for a in manifest.artifacts if faults.keys() & {manifest.weights, *a.files}]
@@ -93,21 +93,22 @@ def validate(
 class OwnData:
     """The files that the user gave, and the model's options for reading them."""
 
+    model: Model
     inputs: list[Path]
     targets: list[Path]
     options: dict[str, Any]
 
     def __post_init__(self) -> None:
-        if self.targets and len(self.targets) != len(self.inputs):
+        stand_alone = self.model.takes_targets_alone and not self.inputs
+        if self.targets and len(self.targets) != len(self.inputs) and not stand_alone:
             counts = f"{len(self.inputs)} inputs and {len(self.targets)} targets"
             raise InputError(f"Each input needs one target, but there are {counts}.")
 
     def read(self, manifest: Manifest) -> Samples:
-        if not self.inputs:
+        if not self.inputs and not self.targets:
             return ()
-        model = model_named(manifest.model)
-        require_declared(self.options, model.validate_options, "this bundle's model")
-        samples: Samples = resolve(model.read_samples)(manifest.config, self.inputs, self.targets, **self.options)
+        require_declared(self.options, self.model.validate_options, "this bundle's model")
+        samples: Samples = resolve(self.model.read_samples)(manifest.config, self.inputs, self.targets, **self.options)
         return samples
 
     def as_arguments(self) -> list[str]:

@@ -8,9 +8,9 @@ from genexport.exporter.formats.native.llvm.code import BIT, INT, LONG, POINTER,
 from genexport.exporter.formats.native.llvm.layout import Layout, Setting
 from genexport.exporter.formats.native.llvm.mailbox import Slot
 from genexport.exporter.formats.native.llvm.schedule import TURNS, Schedule, is_stopped
-from genexport.exporter.formats.native.program import Program, View
+from genexport.exporter.formats.native.program import Pointer, Program, View
 from genexport.runtime.bundle.signature import BATCH, SAMPLES, Port, Signature
-from genexport.runtime.sessions.native.interface import Mailbox, Status, size_arguments
+from genexport.runtime.sessions.native.interface import Status, size_arguments
 
 # A program may run with rows to spare, if at least this share of them is used. Two smaller ones would be slower.
 LEAST_FILL = 0.7
@@ -28,7 +28,11 @@ def write_program(module: Value, layout: Layout, signature: Signature, program: 
     """A function that copies some of the caller's rows in, runs the steps, and copies the results out."""
     schedule = Schedule(module, layout, program)
     for port, view in zip(signature.inputs, program.inputs, strict=True):
-        _transfer(schedule, signature, port, view, is_input=True)
+        if isinstance(view.memory, Pointer):
+            array, first_row = schedule.word(_port_word(port)), schedule.word(Setting.FIRST_ROW)
+            schedule.set_word(view.memory, schedule.code.plus(array, first_row, view.memory.step))
+        else:
+            _transfer(schedule, signature, port, view, is_input=True)
     schedule.run(program.steps)
     for port, view in zip(signature.outputs, program.outputs, strict=True):
         _transfer(schedule, signature, port, view, is_input=False)
@@ -88,7 +92,6 @@ def write_entry(
         code.write(code.plus(workspace, layout.of_word(key)), value)
 
     def end_with(status: Status) -> None:
-        Slot(code, words[Setting.MAILBOX]).post(Mailbox.CLOSED)
         code.ret(INT(int(status)))
 
     with code.if_then(code.not_(_sizes_fit(code, signature, sizes))):
@@ -134,7 +137,8 @@ def _chosen(
     """The function with the most rows that suits the call, and those rows. The programs have the fewest first."""
     function = rows = LONG(0)
     for program, candidate in programs:
-        suits = code.holds(remaining, ">=", math.ceil(LEAST_FILL * program.sizes[BATCH]))
+        fill = 1 if program.reads_in_place else LEAST_FILL  # a spare row would lie past the end of the caller's array
+        suits = code.holds(remaining, ">=", math.ceil(fill * program.sizes[BATCH]))
         for axis in sizes.keys() - {BATCH, SAMPLES}:
             suits = code.and_(suits, code.holds(sizes[axis], "==", program.sizes[axis]))
         function = code.select(suits, code.ptrtoint(candidate, LONG), function)

@@ -25,9 +25,9 @@ class Slot:
         with self.code.if_then(self._exists()):
             self.code.write(self.code.plus(self._address(), WORD), workspace)
 
-    def post(self, message: Value | Mailbox) -> None:
+    def post(self, job: Value) -> None:
         with self.code.if_then(self._exists()):
-            self._put(message)
+            self._put(job)
 
     def collect(self, job: Value, workspace: Value) -> None:
         """Returns once the job is done, by either core."""
@@ -70,7 +70,7 @@ class Slot:
 
 
 def write_helper(code: Code) -> None:
-    """The function that a second thread runs until the mailbox is closed."""
+    """The function that a second thread runs until the caller closes the mailbox. It serves any graph."""
     mailbox = code.ptrtoint(code.arguments[0], LONG)
     ordinary = Slot(code, mailbox)
     with code.while_(lambda: code.holds(ordinary.peek(), "!=", Mailbox.CLOSED)):

@@ -61,7 +61,7 @@ class MatMulKernel:
 
     @classmethod
     def of(cls, step: MatMul) -> "MatMulKernel":
-        return cls(step.x.dtype, step.weights.dtype, step.weights.shape[2])
+        return cls(step.x.dtype, step.weights.dtype, step.weights.shape[-1])
 
     def write(self, code: Code, instruction_set: str) -> None:
         given = Arguments(*code.arguments)

@@ -1,8 +1,8 @@
 """Writes a program's steps as calls of kernels. These functions serve every instruction set of a processor family."""
 
 import math
-from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -88,31 +88,39 @@ class Schedule:
 
     def _compute(self, step: Compute) -> None:
         """The kernel takes the last two axes, and loops here take any others."""
-        code = self.code
         views = [step.out, *step.reads]
-        *outer_axes, rows = _leading_axes(views)
-        addresses = [self.address(view) for view in views]
-        with ExitStack() as loops:
-            for axis in outer_axes:
-                index = loops.enter_context(code.counting(axis.size))
-                addresses = [code.plus(at, index, stride) for at, stride in zip(addresses, axis.strides, strict=True)]
+        *outer_axes, rows = _leading_axes(views, len(step.out.shape) - 1)
+        with self._looping(views, outer_axes) as addresses:
             places = [part for pair in zip(addresses, rows.strides, strict=True) for part in pair]
             self._call(RowKernel.of(step), rows.size, *places)
 
     def _multiply(self, step: MatMul) -> None:
         self._prefetch(step)
-        panels, inputs, _ = step.weights.shape
-        arguments = Arguments(
-            rows=step.x.shape[0],
-            inputs=inputs,
-            panels=panels,
-            x=self.address(step.x),
-            x_stride=step.x.strides[0],
-            weights=self.address(step.weights),
-            out=self.address(step.out),
-            out_stride=step.out.strides[0],
-        )
-        self._call(MatMulKernel.of(step), *arguments)
+        panels, inputs, _ = step.weights.shape[-3:]
+        views = [step.out, step.x, step.weights]
+        with self._looping(views, _leading_axes(views, len(step.out.shape) - 2)) as (out, x, weights):
+            arguments = Arguments(
+                rows=step.x.shape[-2],
+                inputs=inputs,
+                panels=panels,
+                x=x,
+                x_stride=step.x.strides[-2],
+                weights=weights,
+                out=out,
+                out_stride=step.out.strides[-2],
+            )
+            self._call(MatMulKernel.of(step), *arguments)
+
+    @contextmanager
+    def _looping(self, views: Sequence[View], axes: Sequence[Axis]) -> Iterator[list[Value]]:
+        """Opens a loop for each axis, and gives the address of each view within them."""
+        code = self.code
+        addresses = [self.address(view) for view in views]
+        with ExitStack() as loops:
+            for axis in axes:
+                index = loops.enter_context(code.counting(axis.size))
+                addresses = [code.plus(at, index, stride) for at, stride in zip(addresses, axis.strides, strict=True)]
+            yield addresses
 
     def _prefetch(self, step: MatMul) -> None:
         if step.read_next or step.written_next:
@@ -167,10 +175,10 @@ def is_stopped(code: Code, flag: Value) -> Value:
     return code.icmp_unsigned("!=", seen.get(), BYTE(0))
 
 
-def _leading_axes(views: Sequence[View]) -> list[Axis]:
-    """All but the last, and at least one. Neighbours become one axis where every view allows it."""
+def _leading_axes(views: Sequence[View], count: int) -> list[Axis]:
+    """The first `count`, and at least one. Neighbours become one axis where every view allows it."""
     axes: list[Axis] = []
-    for i, size in enumerate(views[0].shape[:-1]):
+    for i, size in enumerate(views[0].shape[:count]):
         if size == 1:
             continue
         strides = tuple(view.strides[i] for view in views)

@@ -53,11 +53,11 @@ class HeldFile:
         return copy
 
     def read_into(self, target: memoryview) -> None:
-        """`target` has the file's size."""
-        with self._content() as content:
-            if len(content) != len(target):
-                raise self._changed()
-            target[:] = content
+        """`target` has the file's size. Not for Windows."""
+        done = 0
+        # Not through a mapping, whose pages would count as the process's memory beside the copy.
+        while self._descriptor is not None and (count := os.preadv(self._descriptor, [target[done:]], done)):
+            done += count
         self._require_unchanged(target)
 
     def _content(self) -> AbstractContextManager[Any]:

@@ -72,6 +72,10 @@ def input_files(
     is_input: Callable[[Path], bool] = lambda path: True,
 ) -> list[Path]:
     """Each folder gives the input files in it, and a warning names the rest. Hidden files are not counted."""
+    if not paths:
+        raise InputError(
+            f"This model needs an input.\nName a {', '.join(suffixes)} file, or a folder, after the bundle."
+        )
     files = []
     for path in paths:
         if not path.is_dir():

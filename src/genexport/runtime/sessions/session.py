@@ -5,6 +5,7 @@ import io
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -74,6 +75,10 @@ class Session(ABC):
     def gist_of(self, error: Exception) -> str:
         """The part of the engine's error that is worth quoting."""
         return first_line(error)
+
+    def many_calls(self) -> AbstractContextManager[object]:
+        """Around a run of short calls from one thread. A session may keep its other threads awake between them."""
+        return nullcontext()
 
     @abstractmethod
     def compute(self, inputs: Named) -> dict[str, Array]:

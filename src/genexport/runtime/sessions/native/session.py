@@ -3,9 +3,10 @@
 import ctypes
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -30,6 +31,9 @@ from genexport.runtime.sessions.session import Named, Session, SessionInput, run
 # In multiplications, of which a core makes some tens of billions a second.
 WORTH_A_HELPER = 2**28
 WORTH_INTERRUPTING = 2**33
+
+# Within `many_calls`: the address of the mailbox that a helper is watching. It helps any graph.
+_OPEN_MAILBOX = ContextVar("open mailbox", default=0)
 
 
 def variant_of(details: Mapping[str, Any]) -> str:
@@ -97,6 +101,15 @@ class NativeSession(Session):
             return f"it needs a processor with {needed}, which this one is not"
         return None
 
+    @contextmanager
+    def many_calls(self) -> Iterator[None]:
+        with self.second_core.mailbox() if self.second_core else nullcontext(0) as mailbox:
+            token = _OPEN_MAILBOX.set(mailbox)
+            try:
+                yield
+            finally:
+                _OPEN_MAILBOX.reset(token)
+
     def compute(self, inputs: Named) -> dict[str, Array]:
         arrays = [_in_one_piece(inputs[port.name]) for port in self.signature.inputs]
         call = self._call_for(tuple([(x.shape, x.dtype) for x in arrays]))
@@ -105,7 +118,8 @@ class NativeSession(Session):
         outputs = {name: np.empty(shape, dtype) for name, shape, dtype in call.outputs}
         arrays += outputs.values()
 
-        if call.work >= WORTH_INTERRUPTING and threading.current_thread() is threading.main_thread():
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if call.work >= WORTH_INTERRUPTING and in_main_thread and not _OPEN_MAILBOX.get():
             with ThreadPoolExecutor(1, "genexport") as pool:
                 (status,) = map_interruptibly(pool, partial(self._run, call), [arrays])
         else:
@@ -122,8 +136,9 @@ class NativeSession(Session):
         except IndexError:
             workspace = on_huge_pages(self.library.description.workspace_bytes)
         stop_flag = STOP_FLAG.get()
-        second_core = self.second_core if call.work >= WORTH_A_HELPER else None
-        with second_core.mailbox() if second_core else nullcontext(0) as mailbox:
+        open_mailbox = _OPEN_MAILBOX.get()
+        second_core = self.second_core if call.work >= WORTH_A_HELPER and not open_mailbox else None
+        with second_core.mailbox() if second_core else nullcontext(open_mailbox) as mailbox:
             status: int = self.library.run(
                 self.weights_address,
                 _address(workspace),
