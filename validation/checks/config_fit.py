@@ -103,4 +103,6 @@ def _advice(search: Search, own: Trial, best: Trial, figure: str) -> Outcome:
 
 
 def _as_typed(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value) or "none"

@@ -17,7 +17,7 @@ def check_choices(
     choices: Tensor,
     probabilities: Tensor,
     uniform: Tensor,
-    logit_error: float,
+    logit_error: float | Tensor,
     axes: list[str],
     doubtful: Tensor | bool = False,
 ) -> Outcome:
