@@ -100,8 +100,12 @@ class Sample(Constants):
         return torch.gather(self.normalised, 0, ids), ids, torch.cat(chosen, 1).log()
 
 
+def network_of(model: PixelLoss) -> Network:
+    return Network(copy.deepcopy(model).double().requires_grad_(False))
+
+
 def graphs(model: PixelLoss, plan: Plan) -> list[Graph]:
-    network = Network(copy.deepcopy(model).double().requires_grad_(False))
+    network = network_of(model)
     ports = signatures(model.config.c_channels, plan.max_batch * PIXELS_PER_BATCH_ROW)
     modules = {"predict": Predict(network, plan), "sample": Sample(network, model)}
     return [Graph(name, module, ports[name]) for name, module in modules.items()]

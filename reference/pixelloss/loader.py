@@ -8,7 +8,7 @@ from torch import nn
 from typing_extensions import TypedDict
 
 from genexport.errors import InputError
-from genexport.reference.checkpoints.architectures import prefixes
+from genexport.reference.checkpoints.architectures import prefixes, recognised_model
 from genexport.reference.checkpoints.configured_loader import (
     ConfiguredLoader,
     Given,
@@ -70,6 +70,13 @@ class PixelLossLoader(ConfiguredLoader):
         taken, others = self._heads(checkpoint, head)
         choice = Choice(taken.rstrip("."), [other.rstrip(".") for other in others], "head", by_default=head is None)
         return (*checkpoint.choices, choice) if others else checkpoint.choices
+
+    def notes(self, checkpoint: Checkpoint) -> tuple[str, ...]:
+        if recognised_model(checkpoint) != "fractalgen":
+            return ()
+        return (
+            "This exports one pixel head. To draw whole images from this checkpoint, give fractalgen as the model.",
+        )
 
     def live_part(self, module: nn.Module, weights: Weights) -> nn.Module:
         def holds_the_weights(part: nn.Module) -> bool:

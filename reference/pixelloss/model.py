@@ -113,6 +113,18 @@ class PixelLoss(nn.Module):
         noise: Tensor | None = None,
     ) -> Tensor:
         """Normalised pixels (pixels, 3). With cfg != 1 the second half of the conditions is the unconditional one."""
+        ids, _ = self.draw(cond_list, temperature, cfg, filter_threshold, noise)
+        return self.normalise(ids)
+
+    def draw(
+        self,
+        cond_list: Sequence[Tensor],
+        temperature: float,
+        cfg: float | Tensor,
+        filter_threshold: float = 0,
+        noise: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The levels that `sample` draws, and their log-probabilities. Each is (pixels, 3)."""
         cond = cond_list[0]
         if cfg != 1.0 and cond.size(0) % 2:
             raise InputError(f"With cfg != 1 the batch must be even, not {cond.size(0)}.")
@@ -120,9 +132,10 @@ class PixelLoss(nn.Module):
         uniform = torch.rand(pixels, 3, device=cond.device) if noise is None else noise
         ids = cond.new_zeros(pixels, 3, dtype=torch.long)
         for i in range(3):
-            logits = self.guided_logits(ids, cond, temperature, cfg, filter_threshold)[:, i]
-            ids[:, i : i + 1] = pick(logits.softmax(-1), uniform[:, i : i + 1])
-        return self.normalise(ids)
+            logits = self.guided_logits(ids, cond, temperature, cfg, filter_threshold)
+            ids[:, i : i + 1] = pick(logits[:, i].softmax(-1), uniform[:, i : i + 1])
+        # The last pass knew red and green, so it has the right logits for all three colours.
+        return ids, logits.log_softmax(-1).gather(2, ids[..., None])[..., 0]
 
     def normalise(self, ids: Tensor) -> Tensor:
         return (ids.to(self.pix_mean.dtype) / 255 - self.pix_mean) / self.pix_std

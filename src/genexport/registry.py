@@ -119,6 +119,43 @@ MODELS = {
             run_options={"seed": 0},
         ),
     ),
+    # Before its own head, whose landmark it holds too.
+    "fractalgen": Model(
+        title="FractalGen",
+        loader="reference.fractalgen.loader:FractalGenLoader",
+        graphs="exporter.fractalgen.graphs:graphs",
+        driver="runtime.fractalgen.driver:FractalGenDriver",
+        service="runtime.fractalgen.service:FractalGenService",
+        run_files="runtime.fractalgen.files:run",
+        suite="validation.fractalgen.suite:FractalGenSuite",
+        read_samples="validation.fractalgen.samples:read_samples",
+        run_options=(
+            Option("class_", int, "the class to draw. Repeat for more.", repeats=True),
+            Option("count", int, "how many images of each class. [default: 1]", least=1),
+            SEED,
+            Option("cfg", float, "the guidance weight. [default: the checkpoint's]"),
+            Option("cfg_schedule", str, "linear or constant. [default: the checkpoint's]"),
+            Option("temperature", float, "multiplies the logits. [default: the checkpoint's]"),
+            Option(
+                "filter_threshold", float, "guidance never promotes a less likely level. [default: the checkpoint's]"
+            ),
+            Option("num_iter_list", str, "the passes of each MAR level, such as 64,16. [default: the checkpoint's]"),
+        ),
+        validate_options=(Option("class_", int, "the class of the target images. [default: none]"),),
+        takes_targets_alone=True,
+        landmark="fake_latent",
+        libraries=("timm",),
+        public_names={"fractalgen.model": ("FractalGen",)},
+        demo=Demo(
+            folder="reference/fractalgen/digits",
+            checkpoint="checkpoint-last.pth",
+            inputs=(),
+            bundle="digits",
+            output="digits.png",
+            output_kind="runtime.fractalgen.files:PNG",
+            run_options={"class_": range(10), "seed": 0},
+        ),
+    ),
     "pixelloss": Model(
         title="PixelLoss",
         loader="reference.pixelloss.loader:PixelLossLoader",
@@ -171,6 +208,8 @@ MODELS = {
     ),
 }
 
+LEVEL_GRAPHS = [f"{part}{depth}" for part in ("level", "finish", "guide") for depth in range(10)]  # FractalGen's
+
 # In the order in which `load` prefers them.
 FORMATS = {
     "native": Format(
@@ -182,7 +221,7 @@ FORMATS = {
         ),
         devices=("cpu",),
         variant="runtime.sessions.native.session:variant_of",
-        graphs=("condition", "generate", "sample"),
+        graphs=("condition", "generate", "sample", "embed", *LEVEL_GRAPHS),
         libraries=("llvmlite", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
     ),
     "onnx": Format(

@@ -29,6 +29,7 @@ CALLS = {
     "round halves to even": lambda x, ids: (ids.to(torch.float32) - 1.5).round(),
     "sigmoid": lambda x, ids: x.sigmoid(),
     "sign": lambda x, ids: x.sign(),
+    "sqrt": lambda x, ids: x.abs().sqrt(),
     "tanh": lambda x, ids: x.tanh(),
     "add": lambda x, ids: 2 + x + ROW,
     "sub": lambda x, ids: ROW - (1.5 - x) - 3,

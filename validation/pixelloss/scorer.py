@@ -6,10 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from genexport.validation.checks.scoring import Config, Sample, Score, Scorer, standardised
 
 BRIEF_ROWS = 1024
+
+
+def score_of(logits: Tensor, ids: Tensor) -> Score:
+    """(pixels, 3, 256) and (pixels, 3)"""
+    log_probs = logits.double().log_softmax(-1)
+    cost = -log_probs.gather(-1, ids[..., None])
+    entropy = torch.special.entr(log_probs.exp()).sum(-1)
+    return Score(cost.flatten() / math.log(2), entropy.flatten() / math.log(2))
 
 
 class PixelLossScorer(Scorer):
@@ -19,10 +28,7 @@ class PixelLossScorer(Scorer):
 
     def score(self, eager: Any, sample: Sample) -> Score:
         ids = torch.tensor(sample.target, device=self.device)
-        log_probs = eager.logits(ids, torch.tensor(sample.inputs, device=self.device)).double().log_softmax(-1)
-        cost = -log_probs.gather(-1, ids[..., None])
-        entropy = torch.special.entr(log_probs.exp()).sum(-1)
-        return Score(cost.flatten() / math.log(2), entropy.flatten() / math.log(2))
+        return score_of(eager.logits(ids, torch.tensor(sample.inputs, device=self.device)), ids)
 
     def excerpt(self, sample: Sample, brief: bool) -> Sample:
         assert sample.target is not None

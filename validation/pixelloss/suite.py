@@ -1,6 +1,5 @@
 """The checks of a PixelLoss artifact."""
 
-import math
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,32 +12,16 @@ from genexport.reference.sampling import pick
 from genexport.runtime.noise import open_unit
 from genexport.runtime.pixelloss.driver import PixelLossDriver
 from genexport.validation.checks.check import OWN_INPUTS
-from genexport.validation.checks.comparison import MAX_KL, class_gate, compare, gate, worst
-from genexport.validation.checks.draws import check_choices, check_choices_roughly
-from genexport.validation.checks.exhibits import ErrorChart, Exhibits, Picture, divergence_chart, log_probability_chart
+from genexport.validation.checks.comparison import class_gate, compare, worst
+from genexport.validation.checks.exhibits import Exhibits, Picture
 from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.scoring import Scorer
 from genexport.validation.checks.suite import Probe, Suite, Workload
 from genexport.validation.checks.tolerances import EPSILON, ROUNDING_FACTOR, tolerance
+from genexport.validation.pixelloss.draws import AXES, Drawn, Sampling, exact_draws, gated_draws, log_probs_of
 from genexport.validation.pixelloss.scorer import PixelLossScorer
 
 SWATCHES = 64  # how many pixels the HTML report shows
-AXES = ["row", "channel"]
-
-
-class Sampling(NamedTuple):
-    temperature: float
-    cfg: float
-    threshold: float
-
-    @property
-    def branches(self) -> int:
-        return 1 if self.cfg == 1 else 2
-
-    @property
-    def gain(self) -> float:
-        """How much the temperature and the guidance magnify an error of the logits."""
-        return abs(self.temperature) * (abs(self.cfg) + abs(self.cfg - 1))
 
 
 # Each with the number of pixels to draw.
@@ -61,15 +44,6 @@ class Pass(NamedTuple):
     ids: np.ndarray
     cond: np.ndarray
     logits: Tensor
-
-
-class Drawn(NamedTuple):
-    """What an artifact drew, and what eager would draw each colour from, given the artifact's earlier colours."""
-
-    ids: Tensor  # (pixels, 3)
-    log_probs: Tensor  # (pixels, 3)
-    uniform: Tensor  # (pixels, 3, 1)
-    eager_logits: Tensor  # (pixels, 3, 256)
 
 
 class PixelLossSuite(Suite):
@@ -126,7 +100,9 @@ class PixelLossSuite(Suite):
             logits, levels = map(self.tensor, driver.predict(target, [cond]))
             loss = self.tensor(np.reshape(driver.forward(target, [cond]), 1))
             # At a lower precision the loss must follow from the artifact's own logits, which the gate judges.
-            expected_loss = -_chosen(expected if driver.precision == "fp32" else logits, self.tensor(ids)).mean()[None]
+            expected_loss = -log_probs_of(expected if driver.precision == "fp32" else logits, self.tensor(ids)).mean()[
+                None
+            ]
             loss_tolerance = self._logit_tolerance + ROUNDING_FACTOR * EPSILON * float(expected_loss)
 
             found = []
@@ -144,7 +120,7 @@ class PixelLossSuite(Suite):
         outcomes = []
         for settings, exact_pixels in SETTINGS.items():
             pixels = exact_pixels if driver.precision == "fp32" else GATED_PIXELS
-            outcomes += self._judge(driver, self._conditions(random, pixels * settings.branches), random, settings)
+            outcomes += self._judge(driver, self._conditions(random, pixels * _branches(settings)), random, settings)
         return worst(outcomes, f"{len(SETTINGS)} settings, cfg 0.5 to 21")
 
     def _own_inputs(self, driver: PixelLossDriver) -> Outcome:
@@ -170,14 +146,17 @@ class PixelLossSuite(Suite):
         target: np.ndarray | None = None,
     ) -> list[Outcome]:
         """Give eager the artifact's own earlier colours, and ask what it would draw for each."""
-        noise = open_unit(random.random((len(cond) // settings.branches, 3)))
+        noise = open_unit(random.random((len(cond) // _branches(settings), 3)))
         pixels, ids, log_probs = map(self.tensor, driver.draw([cond], *settings, noise=noise))
         eager_logits = self.double.guided_logits(ids, self.tensor(cond), *settings)
         drawn = Drawn(ids, log_probs, self.tensor(noise)[..., None], eager_logits)
         if driver.precision == "fp32":
-            outcomes, chart = self._exact_draws(drawn, cond, settings)
+            ids_of_each_branch = ids.repeat(_branches(settings), 1)
+            unguided = self._logits(self.double, ids_of_each_branch, cond)
+            rounding = tolerance(self._logits(self.single, ids_of_each_branch, cond), unguided)
+            outcomes, chart = exact_draws(drawn, settings, unguided[: len(ids)], max(rounding, self._logit_tolerance))
         else:
-            outcomes, chart = _gated_draws(drawn, settings)
+            outcomes, chart = gated_draws(drawn, settings)
         outcomes.append(compare("a pixel", pixels, self.double.normalise(ids), 3 * ROUNDING_FACTOR * EPSILON, AXES))
 
         eager_ids = pick(eager_logits.softmax(-1), drawn.uniform)[..., 0]
@@ -189,31 +168,6 @@ class PixelLossSuite(Suite):
         inputs = {"cond": cond, "noise": noise, "settings": np.array(settings)}
         context = f", at temperature {settings.temperature:g}, cfg {settings.cfg:g}, threshold {settings.threshold:g}"
         return [replace(o, detail=o.detail + context, inputs=inputs, exhibits=exhibits) for o in outcomes]
-
-    def _exact_draws(self, drawn: Drawn, cond: np.ndarray, settings: Sampling) -> tuple[list[Outcome], ErrorChart]:
-        ids, log_probs, uniform, eager_logits = drawn
-        ids_of_each_branch = ids.repeat(settings.branches, 1)
-        unguided = self._logits(self.double, ids_of_each_branch, cond)
-        rounding = tolerance(self._logits(self.single, ids_of_each_branch, cond), unguided)
-        logit_error = max(rounding, self._logit_tolerance)
-        expected = _chosen(eager_logits, ids)
-        allowed = settings.gain * logit_error + ROUNDING_FACTOR * EPSILON * (1 + eager_logits.abs().amax(-1))
-
-        # The threshold is a boundary too: a level within rounding of it may fall on either side.
-        conditional = (unguided[: len(ids)] * settings.temperature).log_softmax(-1)
-        from_threshold = (conditional - math.log(max(settings.threshold, 1e-300))).abs()
-        doubtful = (from_threshold < logit_error * settings.temperature).any(-1) & (settings.cfg != 1)
-        forgiven = doubtful & ((log_probs - expected).abs() > allowed) & log_probs.isfinite()
-        log_probs = log_probs.where(~forgiven, expected)
-
-        probabilities = eager_logits.softmax(-1)
-        guided_error = settings.gain * logit_error
-        chosen = check_choices(ids[..., None], probabilities, uniform, guided_error, AXES, forgiven[..., None])
-        outcomes = [
-            replace(chosen, excused=max(chosen.excused, int(forgiven.sum()))),
-            compare("a log-probability", log_probs, expected, allowed, AXES),
-        ]
-        return outcomes, log_probability_chart(log_probs - expected, allowed)
 
     @cached_property
     def _logit_tolerance(self) -> float:
@@ -227,18 +181,5 @@ class PixelLossSuite(Suite):
         return random.standard_normal((rows, self.single.config.c_channels), np.float32)
 
 
-def _gated_draws(drawn: Drawn, settings: Sampling) -> tuple[list[Outcome], ErrorChart]:
-    """The gate is on the error before the temperature and the guidance magnify it."""
-    gain = max(settings.gain, 1.0)
-    log_ratio = (drawn.log_probs - _chosen(drawn.eager_logits, drawn.ids)) / gain
-    log_ratio = log_ratio.clamp(-1.0, 1.0)  # a level that crosses the threshold is an outlier
-    divergence = log_ratio.square() / 2
-    gated = gate(divergence, -log_ratio)
-    if gain > 1:
-        gated = replace(gated, detail=f"{gated.detail}, with errors divided by {gain:.3g}")
-    follows = check_choices_roughly(drawn.ids[..., None], drawn.eager_logits.softmax(-1), drawn.uniform, gain)
-    return [gated, follows], divergence_chart(divergence, MAX_KL)
-
-
-def _chosen(logits: Tensor, ids: Tensor) -> Tensor:
-    return torch.log_softmax(logits, -1).gather(-1, ids[..., None])[..., 0]
+def _branches(settings: Sampling) -> int:
+    return 1 if settings.cfg == 1 else 2

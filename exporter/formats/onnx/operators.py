@@ -25,7 +25,7 @@ ELEMENT_TYPES = {
 # Calls that are one node with the same operands.
 UNARY = {
     "abs": "Abs", "exp": "Exp", "gelu": "Gelu", "log": "Log", "neg": "Neg", "relu": "Relu", "round": "Round",
-    "sigmoid": "Sigmoid", "sign": "Sign", "tanh": "Tanh",
+    "sigmoid": "Sigmoid", "sign": "Sign", "sqrt": "Sqrt", "tanh": "Tanh",
 }  # fmt: skip
 BINARY = {
     "add": "Add", "ge": "GreaterOrEqual", "lt": "Less", "minimum": "Min", "mod": "Mod", "mul": "Mul", "sub": "Sub",

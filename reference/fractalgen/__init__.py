@@ -1,0 +1,1 @@
+"""The whole of FractalGen in plain PyTorch."""

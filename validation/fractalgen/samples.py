@@ -1,0 +1,33 @@
+"""Reads the user's real images."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from genexport.errors import InputError
+from genexport.runtime.files.images import IMAGE_SUFFIXES, open_image
+from genexport.runtime.files.inputs import input_files
+from genexport.runtime.fractalgen.labels import checked_labels
+from genexport.text import listed
+from genexport.validation.checks.scoring import Sample
+
+MAX_IMAGES = 256  # no check scores more
+
+
+def read_samples(
+    config: Mapping[str, Any], inputs: Sequence[Path], targets: Sequence[Path], class_: int | None = None
+) -> list[Sample]:
+    """One sample of all the images. Without a class, they are scored by the unconditional branch."""
+    if inputs:
+        raise InputError(
+            "FractalGen takes no input file.\nGive real images with --targets, and their class with --class."
+        )
+    label = config["class_num"] if class_ is None else checked_labels(class_, config["class_num"]).item()
+    paths = input_files(targets, IMAGE_SUFFIXES)[:MAX_IMAGES]
+    size = config["img_size_list"][0]
+    # Training, too, takes the largest square from the middle of an image.
+    images = [ImageOps.fit(open_image(path, "RGB"), (size, size), Image.Resampling.BICUBIC) for path in paths]
+    return [Sample(listed(path.name for path in paths), None, np.array(images), label)]
