@@ -2,22 +2,30 @@
 
 It works on a tile of the result at a time, which stays in registers while the weights stream past. Each result is
 added up input by input, whatever the tile. So a row's result does not depend on the batch, or on the processor.
+
+Several tiles read the same weights. If each ran through a whole panel, the first would wait for memory, and the others
+would leave the memory idle. So the tiles take turns on a short block of the panel, and each fetches its share of the
+next block meanwhile.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from genexport.exporter.formats.native.llvm.code import BYTE, FLOAT, HALF, INT, SHORT, Code, Value, vector
+from genexport.exporter.formats.native.llvm.code import BYTE, FLOAT, HALF, INT, SHORT, Code, Value, Variable, long, vector
 from genexport.exporter.formats.native.llvm.prefetch_kernel import prefetch
 from genexport.exporter.formats.native.llvm.vector_math import Vector
 from genexport.exporter.formats.native.matrices import LANE_BYTES
 from genexport.exporter.formats.native.program import CACHE_LINE, MatMul
 
 READ_AHEAD = 2048  # bytes
+BLOCK_TURNS = 128
+MANY_ROWS = 128  # so many tiles hardly notice the first one's wait, and gain from longer blocks
+LONG_BLOCK_TURNS = 512
 RESULT_BYTES = 4
 
 
@@ -72,6 +80,18 @@ class MatMulKernel:
             tiles.fill(weights, out)
 
 
+class Block(NamedTuple):
+    """Some of the inputs, and one panel's weights for them."""
+
+    x: Value
+    weights: Value
+    out: Value
+    turns: Value
+    is_first: Value
+    is_last: Value
+    to_fetch: Variable  # the address of the next weights to prefetch
+
+
 class TileWriter:
     def __init__(self, code: Code, kernel: MatMulKernel, registers: Registers, given: Arguments) -> None:
         self.code = code
@@ -83,10 +103,35 @@ class TileWriter:
         self.together = LANE_BYTES // kernel.input_type.itemsize
         self.turns = code.udiv(given.inputs, given.inputs.type(self.together))
         self.column_bytes = self.together * kernel.weight_type.itemsize  # of the weights for one turn
-        self.panel_bytes = code.times(self.turns, kernel.width * self.column_bytes)
+        self.turn_bytes = kernel.width * self.column_bytes
+        self.panel_bytes = code.times(self.turns, self.turn_bytes)
 
     def fill(self, panel: Value, panel_out: Value) -> None:
-        """One panel's results for all rows, in the tallest tiles that fit."""
+        """One panel's results for all rows."""
+        code = self.code
+        is_one_tile = code.holds(self.given.rows, "==", 1)
+        has_many_rows = code.holds(self.given.rows, ">=", MANY_ROWS)
+        shared_turns = code.select(has_many_rows, long(LONG_BLOCK_TURNS), long(BLOCK_TURNS))
+        block_turns = code.select(is_one_tile, self.turns, shared_turns)
+        lead = code.plus(READ_AHEAD, code.select(is_one_tile, long(0), shared_turns), self.turn_bytes)
+        done = code.variable(0)
+        with code.while_(lambda: code.holds(done.get(), "<", self.turns)):
+            first = done.get()
+            done.set(code.least(code.plus(first, block_turns), self.turns))
+            weights = code.plus(panel, first, self.turn_bytes)
+            block = Block(
+                x=code.plus(self.given.x, first, LANE_BYTES),
+                weights=weights,
+                out=panel_out,
+                turns=code.sub(done.get(), first),
+                is_first=code.holds(first, "==", 0),
+                is_last=code.holds(done.get(), "==", self.turns),
+                to_fetch=code.variable(code.plus(weights, lead)),
+            )
+            self._cover_with_tiles(block)
+
+    def _cover_with_tiles(self, block: Block) -> None:
+        """The tallest that fit."""
         code, width = self.code, self.kernel.width
         row = code.variable(0)
 
@@ -100,32 +145,47 @@ class TileWriter:
             columns = width if width <= most_columns else math.gcd(width, most_columns)
             with code.while_(partial(fits, height)):
                 with code.counting(width // columns) as tile:
-                    self._tile(panel, panel_out, row.get(), height, code.times(tile, columns), columns)
+                    self._tile(block, row.get(), height, code.times(tile, columns), columns)
                 row.set(code.plus(row.get(), height))
 
-    def _tile(self, panel: Value, panel_out: Value, row: Value, height: int, column: Value, columns: int) -> None:
+    def _tile(self, block: Block, row: Value, height: int, column: Value, columns: int) -> None:
+        """Between blocks, the sums wait in the result's own memory."""
         code, given, lanes = self.code, self.given, self.registers.lanes
         rows = [code.plus(row, i) for i in range(height)]
-        x_rows = [code.plus(given.x, each, given.x_stride) for each in rows]
-        first_weights = code.plus(panel, column, self.column_bytes)
+        x_rows = [code.plus(block.x, each, given.x_stride) for each in rows]
+        first_weights = code.plus(block.weights, column, self.column_bytes)
+        tile_bytes = columns * self.column_bytes
+        share_to_fetch = code.udiv(long(tile_bytes * height), given.rows)  # in each turn
         zero = vector(INT if self.in_integers else FLOAT, lanes)(None)
         sums = [[code.variable(zero) for _ in range(columns // lanes)] for _ in rows]
 
-        with code.counting(self.turns) as turn:
-            start = code.plus(first_weights, turn, self.kernel.width * self.column_bytes)
-            for line in range(0, columns * self.column_bytes, CACHE_LINE):
-                prefetch(code, code.plus(start, READ_AHEAD + line))
+        def places() -> Iterator[tuple[Value, Variable]]:
+            for each, row_sums in zip(rows, sums, strict=True):
+                out = code.plus(code.plus(block.out, each, given.out_stride), column, RESULT_BYTES)
+                for i, total in enumerate(row_sums):
+                    yield code.plus(out, i, lanes * RESULT_BYTES), total
+
+        with code.if_then(code.not_(block.is_first)):
+            for address, total in places():
+                total.set(code.read(address, zero.type))
+
+        with code.counting(block.turns) as turn:
+            for line in range(0, tile_bytes, CACHE_LINE):
+                prefetch(code, code.plus(block.to_fetch.get(), line))
+            block.to_fetch.set(code.plus(block.to_fetch.get(), share_to_fetch))
+            start = code.plus(first_weights, turn, self.turn_bytes)
             weights = [self._weights(code.plus(start, i, self.column_bytes)) for i in range(0, columns, lanes)]
             for x_row, row_sums in zip(x_rows, sums, strict=True):
                 x = code.spread(code.read(code.plus(x_row, turn, LANE_BYTES), zero.type.element), lanes)
                 for total, w in zip(row_sums, weights, strict=True):
                     total.set(self._added(total.get(), x, w))
 
-        for each, row_sums in zip(rows, sums, strict=True):
-            out = code.plus(code.plus(panel_out, each, given.out_stride), column, RESULT_BYTES)
-            for i, total in enumerate(row_sums):
-                result = code.sitofp(total.get(), vector(FLOAT, lanes)) if self.in_integers else total.get()
-                code.write(code.plus(out, i, lanes * RESULT_BYTES), result)
+        if self.in_integers:
+            with code.if_then(block.is_last):
+                for _, total in places():
+                    total.set(code.bitcast(code.sitofp(total.get(), vector(FLOAT, lanes)), zero.type))
+        for address, total in places():
+            code.write(address, total.get())
 
     def _weights(self, address: Value) -> Value:
         """For one register of columns, as wide as the inputs."""
