@@ -153,7 +153,7 @@ MODELS = {
             bundle="digits",
             output="digits.png",
             output_kind="runtime.fractalgen.files:PNG",
-            run_options={"class_": range(10), "seed": 0},
+            run_options={"class_": range(10), "seed": 3},
         ),
     ),
     "pixelloss": Model(

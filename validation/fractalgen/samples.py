@@ -1,5 +1,6 @@
 """Reads the user's real images."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from genexport.text import listed
 from genexport.validation.checks.scoring import Sample
 
 MAX_IMAGES = 256  # no check scores more
+FEWEST_PIXELS = 512  # with fewer, a wrong head count can hide in the noise
 
 
 def read_samples(
@@ -28,6 +30,9 @@ def read_samples(
     label = config["class_num"] if class_ is None else checked_labels(class_, config["class_num"]).item()
     paths = input_files(targets, IMAGE_SUFFIXES)[:MAX_IMAGES]
     size = config["img_size_list"][0]
+    if len(paths) * size**2 < FEWEST_PIXELS:
+        fewest = math.ceil(FEWEST_PIXELS / size**2)
+        raise InputError(f"These are too few pixels to judge a config by.\nGive at least {fewest} images.")
     # Training, too, takes the largest square from the middle of an image.
     images = [ImageOps.fit(open_image(path, "RGB"), (size, size), Image.Resampling.BICUBIC) for path in paths]
     return [Sample(listed(path.name for path in paths), None, np.array(images), label)]

@@ -16,7 +16,18 @@ from typing import NamedTuple
 
 import torch
 
-from genexport.exporter.formats.native.llvm.code import BYTE, FLOAT, HALF, INT, SHORT, Code, Value, Variable, long, vector
+from genexport.exporter.formats.native.llvm.code import (
+    BYTE,
+    FLOAT,
+    HALF,
+    INT,
+    SHORT,
+    Code,
+    Value,
+    Variable,
+    long,
+    vector,
+)
 from genexport.exporter.formats.native.llvm.prefetch_kernel import prefetch
 from genexport.exporter.formats.native.llvm.vector_math import Vector
 from genexport.exporter.formats.native.matrices import LANE_BYTES
