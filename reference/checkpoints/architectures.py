@@ -1,5 +1,7 @@
 """Tells from the names of a checkpoint's tensors which model it holds."""
 
+from collections.abc import Collection
+
 from genexport.errors import InputError
 from genexport.reference.checkpoints.reading import Checkpoint
 from genexport.registry import MODELS, Model
@@ -10,11 +12,17 @@ def _holds(checkpoint: Checkpoint, landmark: str) -> bool:
     return any(landmark in name for name in checkpoint.tensors)
 
 
-def recognised_model(checkpoint: Checkpoint) -> str | None:
-    """The name of its row. An architecture that is known not to be supported is refused."""
-    for name, model in MODELS.items():
-        if model.landmark and _holds(checkpoint, model.landmark):
+def recognised_model(checkpoint: Checkpoint, options: Collection[str] = ()) -> str | None:
+    """The name of its row. An architecture that is known not to be supported is refused.
+
+    One model may be a part of another. Then it is the first that takes these export options.
+    """
+    held = [name for name, model in MODELS.items() if model.landmark and _holds(checkpoint, model.landmark)]
+    for name in held:
+        if set(options) <= {option.name for option in MODELS[name].export_options}:
             return name
+    if held:
+        return held[0]
     for model in MODELS.values():
         for landmark, title in model.lookalikes.items():
             if _holds(checkpoint, landmark):

@@ -72,7 +72,7 @@ def describe_checkpoint(source: "Source") -> list[str]:
     count = sum(tensor.numel() for tensor in checkpoint.tensors.values())
     lines = [f"{checkpoint.name}: {len(checkpoint.tensors):,} tensors, {count:,} numbers"]
     lines += [choice.announcement() for choice in checkpoint.choices]
-    model = recognised_model(checkpoint)
+    model = recognised_model(checkpoint, source.options)
     if model is None:
         return [
             *lines,
