@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import wave
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
 WAVENETS = sorted(path.name for path in CASES.glob("wavenet-*"))
 HEADS = sorted(path.name for path in CASES.glob("pixelloss-*"))
+FRACTALS = sorted(path.name for path in CASES.glob("fractalgen-*"))
+DIGITS, BLOTS, GUIDED = FRACTALS
 VOICE, SPEAKERS, HEAD = "wavenet-r9y9-0.2-gaussian", "wavenet-r9y9-0.1-speakers", "pixelloss-photos"
 TRAINED_VOICES = ("wavenet-speech-mixture", "wavenet-speech-mulaw")
 HELLO, ANOTHER_VOICE = CASES / TRAINED_VOICES[0] / "hello.wav", CASES / "speech" / "another-voice.wav"
@@ -48,6 +51,14 @@ def assert_conforms(case, model, convert=lambda x: x):
             given["generate_mel"], noise=given["generate_noise"], speaker=given.get("generate_speaker")
         )
         close(audio, "generate_audio", 1e-4)
+        return
+    if model_of(case) == "fractalgen":
+        for i, arguments in enumerate(json.loads((CASES / case / "samples.json").read_text())):
+            start = f"sample{i}_noise_"
+            noise = {name.removeprefix(start): x for name, x in given.items() if name.startswith(start)}
+            draws = model.draw(noise=noise, **arguments)
+            close(draws.images, f"sample{i}_images", 0)
+            close(draws.log_probs, f"sample{i}_log_probs", 2e-3)
         return
     logits, ids = model.predict(given["target"], [given["cond"]])
     close(logits, "logits", 1e-4)
@@ -122,6 +133,29 @@ def random_head(seed):
     heads, channels, head_width, depth = (int(random.integers(1, most)) for most in (6, 40, 12, 4))
     torch.manual_seed(seed)
     return randomised(PixelLoss(channels, heads * (head_width + 3), depth, heads), seed)
+
+
+def random_fractal(seed, **fixed):
+    """Any mix of one to three levels that upstream could run."""
+    from genexport.reference import FractalGen
+
+    random = np.random.default_rng(seed)
+    sizes = [(5, 1), (6, 2, 1), (6, 3, 1), (8, 2, 1), (8, 4, 2, 1), (12, 6, 3, 1)][seed % 6]
+    kinds = [str(random.choice(["ar", "mar"])) for _ in sizes[1:]]
+    heads = random.integers(1, 4, len(sizes)).tolist()
+    head_widths = [int(random.choice([4, 12, 16] if kind == "ar" else [5, 16, 19])) for kind in (*kinds, "head")]
+    arguments = {
+        "img_size_list": sizes,
+        "embed_dim_list": [count * width for count, width in zip(heads, head_widths, strict=True)],
+        "num_blocks_list": random.integers(1, 3, len(sizes)).tolist(),
+        "num_heads_list": heads,
+        "generator_type_list": (*kinds, "ar"),
+        "class_num": int(random.choice([1, 7])),
+        "guiding_pixel": bool(random.integers(2)),
+        "num_conds": 1 if ("ar", "mar") in pairwise(kinds) else int(random.choice([1, 3, 5])),
+    }
+    torch.manual_seed(seed)
+    return randomised(FractalGen(**arguments | fixed), seed)
 
 
 def edit_manifest(bundle, change):

@@ -11,7 +11,7 @@ import torch
 
 import genexport
 from genexport.runtime.wavenet.service import WaveNetService
-from support import COMMAND, HEAD, SPEAKERS, VOICE, checkpoint, expected, run
+from support import BLOTS, COMMAND, HEAD, SPEAKERS, VOICE, checkpoint, expected, run
 from triton_server import serving, tensors
 
 pytestmark = pytest.mark.xdist_group("triton")
@@ -23,11 +23,29 @@ def folder(exported, tmp_path_factory):
     if "TRITON_VENV" not in os.environ:
         pytest.skip("needs tritonserver: see docs/development.md")
     folder = tmp_path_factory.mktemp("triton")
-    for name, *artifact in (("voice", SPEAKERS), ("head", HEAD), ("fast", SPEAKERS, "native")):
+    for name, *artifact in (
+        ("voice", SPEAKERS),
+        ("head", HEAD),
+        ("fast", SPEAKERS, "native"),
+        ("blots", BLOTS, "native"),
+    ):
         shutil.copytree(exported(*artifact), folder / name)
     torch.manual_seed(0)
     genexport.export("timm", timm.create_model("test_vit", num_classes=5), out=folder / "classes")
-    run(*COMMAND, "triton", "voice", "head", "fast", "classes", "-o", "models", "--queue-delay-ms", 50, cwd=folder)
+    run(
+        *COMMAND,
+        "triton",
+        "voice",
+        "head",
+        "fast",
+        "blots",
+        "classes",
+        "-o",
+        "models",
+        "--queue-delay-ms",
+        50,
+        cwd=folder,
+    )
     return folder
 
 
@@ -91,6 +109,18 @@ def test_each_pixel_request_has_its_own_settings(client, folder):
             [request["cond"][0]], request["temperature"], request["cfg"], seed=request["seed"]
         )
         np.testing.assert_array_equal(answer.as_numpy("ids")[0], alone.ids)
+
+
+def test_each_image_request_has_its_own_class_and_settings(client, folder):
+    coarse = {"cfg": 3.0, "linear_schedule": np.array([[False]]), "num_iter_list": np.array([[2, 3]])}
+    requests = [{"label": i % 3, "seed": i // 6} | (coarse if i % 2 else {}) for i in range(9)]
+    *answers, unknown = together(client, "blots", [*requests, requests[0], {"label": 10}])
+    assert "no class 10" in str(unknown)
+    model = genexport.load(folder / "blots")
+    for request, answer in zip([*requests, requests[0]], answers, strict=True):
+        settings = {"cfg": 3, "cfg_schedule": "constant", "num_iter_list": [2, 3]} if "cfg" in request else {}
+        alone = model.generate(request["label"], request["seed"], **settings)
+        np.testing.assert_array_equal(answer.as_numpy("image"), alone)
 
 
 def test_a_recipe_is_served(client, folder):

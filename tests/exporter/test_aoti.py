@@ -10,10 +10,21 @@ from genexport.exporter.pixelloss.graphs import graphs
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.bundle.manifest import variant_named_by
 from genexport.workflows.publish import publish
-from support import HEAD, HEADS, SPEAKERS, WAVENETS, assert_conforms, edit_manifest, random_head, snapshot
+from support import (
+    FRACTALS,
+    HEAD,
+    HEADS,
+    SPEAKERS,
+    WAVENETS,
+    assert_conforms,
+    edit_manifest,
+    random_fractal,
+    random_head,
+    snapshot,
+)
 
 # Each takes up to a minute to compile.
-CASES = WAVENETS + HEADS if os.environ.get("GENEXPORT_ALL_AOTI") else [SPEAKERS, HEAD]
+CASES = WAVENETS + HEADS + FRACTALS if os.environ.get("GENEXPORT_ALL_AOTI") else [SPEAKERS, HEAD]
 pytestmark = pytest.mark.xdist_group("aoti")
 
 
@@ -25,6 +36,13 @@ def as_if_built_with(details, artifact):
 @pytest.mark.parametrize("case", CASES)
 def test_packages_agree_with_upstream(exported, case):
     assert_conforms(case, genexport.load(exported(case, "aoti"), format="aoti"))
+
+
+def test_both_kinds_of_level_compile_and_pass(tmp_path):
+    sizes = {"embed_dim_list": (8, 8, 8), "num_blocks_list": (1, 1, 1), "num_heads_list": (2, 2, 2)}
+    eager = random_fractal(1, generator_type_list=("mar", "ar", "ar"), **sizes)
+    model = genexport.load(genexport.export("fractalgen", eager, "aoti", tmp_path))
+    assert model.artifact.validation.status == "passed" and model.generate([0]).shape == (1, 6, 6, 3)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from genexport.exporter.formats.writer import Destination, Target
 from genexport.exporter.wavenet.graphs import graphs
 from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.sessions.session import has_gpu
-from support import HEAD, SPEAKERS, VOICE, checkpoint
+from support import FRACTALS, HEAD, SPEAKERS, VOICE, checkpoint
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")
 without_gpu = pytest.mark.skipif(has_gpu(), reason="describes a machine without a GPU")
@@ -50,6 +50,15 @@ def test_engines_have_the_declared_ports_and_profiles(exported, case, precision)
         assert (trt.LayerType.MATRIX_MULTIPLY in halves) == (precision == "fp16" and name != "condition")
         assert not halves & {trt.LayerType.SOFTMAX, trt.LayerType.NORMALIZATION, trt.LayerType.ACTIVATION}
         assert bundle.path(graph.file).stat().st_size > 10_000
+
+
+@without_gpu
+@pytest.mark.parametrize(("case", "precision"), list(zip(FRACTALS, ["fp16", "fp32", "fp32"], strict=True)))
+def test_every_graph_of_a_fractalgen_builds_and_its_source_passes(exported, case, precision):
+    bundle = Bundle(exported(case, "tensorrt", precision))
+    (artifact,) = bundle.manifest.artifacts
+    assert artifact.validation.status == "built, not run" and {"embed", "level1", "sample"} < artifact.graphs.keys()
+    assert all(bundle.path(graph.file).stat().st_size > 5_000 for graph in artifact.graphs.values())
 
 
 def test_an_engine_is_at_most_twice_its_weights(tmp_path):

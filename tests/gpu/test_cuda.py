@@ -15,6 +15,8 @@ from genexport.runtime.bundle.folder import Bundle
 from genexport.runtime.sessions.cuda import Cuda
 from genexport.runtime.sessions.tensorrt import EngineRunner
 from support import (
+    DIGITS,
+    FRACTALS,
     HEAD,
     HEADS,
     ROOT,
@@ -50,7 +52,7 @@ def format(request):
     return request.param
 
 
-@pytest.mark.parametrize("case", WAVENETS + HEADS)
+@pytest.mark.parametrize("case", WAVENETS + HEADS + FRACTALS)
 def test_eager_on_cuda_agrees_with_upstream(case):
     from genexport.validation.checks.harness import exact_arithmetic
 
@@ -59,7 +61,7 @@ def test_eager_on_cuda_agrees_with_upstream(case):
         assert_conforms(case, Unbatched(eager) if case in WAVENETS else eager, on_gpu)
 
 
-@pytest.mark.parametrize("case", WAVENETS + HEADS)
+@pytest.mark.parametrize("case", WAVENETS + HEADS + FRACTALS)
 def test_artifacts_on_cuda_agree_with_upstream_and_with_eager_on_cuda(exported, format, case):
     bundle = exported(case, format)
     record = Bundle(bundle).manifest.artifacts[0].validation
@@ -69,7 +71,7 @@ def test_artifacts_on_cuda_agree_with_upstream_and_with_eager_on_cuda(exported, 
         assert_conforms(case, model, convert)
 
 
-@pytest.mark.parametrize("case", ["wavenet-speech-mixture", HEAD])
+@pytest.mark.parametrize("case", ["wavenet-speech-mixture", HEAD, DIGITS])
 def test_fp16_passes_its_gate_in_real_fp16(exported, format, case):
     record = Bundle(exported(case, format, "fp16")).manifest.artifacts[0].validation
     assert record.validated_on == ["cuda"] and set(record.checks.values()) == {"passed"}

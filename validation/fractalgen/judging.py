@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from genexport.errors import ValidationError
 from genexport.reference.fractalgen.model import FractalGen
 from genexport.reference.pixelloss.model import guide
 from genexport.reference.sampling import pick
@@ -20,13 +21,13 @@ from genexport.runtime.fractalgen.signatures import SAMPLE, level_graph
 from genexport.validation.checks.comparison import compare
 from genexport.validation.checks.exhibits import Exhibits, Picture
 from genexport.validation.checks.outcome import Outcome
-from genexport.validation.checks.tolerances import tolerance
+from genexport.validation.checks.tolerances import EPSILON, tolerance
 from genexport.validation.fractalgen.float64 import InFloat64
-from genexport.validation.fractalgen.retracing import Conditions, HeadPass, Retracing, Trace
+from genexport.validation.fractalgen.retracing import HeadPass, Retracing, Trace, head_logits
 from genexport.validation.pixelloss import draws as head_draws
 
 PLACE_AXES = ("image", "row", "column")
-FEWEST_GATED = 64  # pixels of a guiding head, since the gate is a mean
+CONDITION_AXES = ("branch", "row", "condition", "channel")
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,12 @@ class Case:
 
 
 class WatchedDrawing(Drawing):
-    """It keeps the conditions that each level hands down."""
+    """It keeps the conditions that each level hands down, and the guidance of each pixel."""
 
     def __init__(self, driver: FractalGenDriver, case: Case) -> None:
         super().__init__(GraphRunner(driver), driver.levels, case.sampling, case.noise)
         self.handed_down: list[list[tuple[Places, np.ndarray]]] = [[] for _ in driver.levels]
+        self.cfg_by_pixel = np.zeros(case.background.shape[:3])
         self.wanted[0] = case.wanted
         self.draws[PIXELS].images[:] = case.background
         self.draw(case.labels, driver.classes)
@@ -51,12 +53,18 @@ class WatchedDrawing(Drawing):
     def fill(self, depth: int, places: Places, conds: np.ndarray, cfg: float) -> None:
         if depth:
             self.handed_down[depth - 1].append((places, conds))
+        if depth == len(self.levels):
+            self.cfg_by_pixel[places] = cfg
         super().fill(depth, places, conds, cfg)
 
-    def conditions(self, depth: int, device: torch.device) -> Conditions:
-        places, conds = zip(*self.handed_down[depth], strict=True)
-        joined = [np.concatenate(places, 1).T, np.concatenate(conds, 1)]
-        return Conditions(*(torch.tensor(x, device=device) for x in joined))
+    def conditions(self, depth: int, places: Tensor) -> Tensor:
+        """What the level handed down for these places, as the values of `Conditions`."""
+        own_places, conds = (np.concatenate(parts, 1) for parts in zip(*self.handed_down[depth], strict=True))
+        index_by_place = {place: i for i, place in enumerate(map(tuple, own_places.T.tolist()))}
+        wanted = list(map(tuple, places.tolist()))
+        if index_by_place.keys() != set(wanted):
+            raise ValidationError(f"level {depth} drew other patches than eager does")
+        return torch.tensor(conds[:, [index_by_place[place] for place in wanted]], device=places.device)
 
 
 def retrace(eager: FractalGen, case: Case, drawn: dict[str, np.ndarray]) -> Trace:
@@ -74,19 +82,11 @@ def judge(driver: FractalGenDriver, eager: FractalGen, case: Case) -> list[Outco
     drawn = {key: draws.images for key, draws in drawing.draws.items()}
     with InFloat64():
         double = retrace(eager, case, drawn)
-    single = retrace(eager, case, drawn) if driver.precision == "fp32" else None
-
-    outcomes = []
-    if single:
-        for depth, expected in enumerate(double.conditions):
-            allowed = tolerance(single.conditions[depth].values, expected.values)
-            actual = drawing.conditions(depth, expected.values.device)
-            outcomes.append(_compare_conditions(actual, expected, allowed, depth))
-    for key, head in double.heads.items():
-        if single or key == PIXELS or len(head.ids) >= FEWEST_GATED:
-            logit_error = tolerance(single.heads[key].logits, head.logits) if single else None
-            found, exhibits = _judge_head(drawing, key, head, logit_error)
-            outcomes += found
+    outcomes = [_compare_guidance(drawing, double.heads[PIXELS])]
+    if driver.precision == "fp32":
+        outcomes += _judge_exactly(drawing, retrace(eager, case, drawn), double)
+    else:
+        outcomes += _judge_by_the_gate(drawing, double)
 
     sampling = case.sampling
     context = (
@@ -94,27 +94,42 @@ def judge(driver: FractalGenDriver, eager: FractalGen, case: Case) -> list[Outco
         f"iterations {','.join(map(str, sampling.num_iter_list))}"
     )
     inputs = {"labels": case.labels, "wanted": case.wanted, "background": case.background, **case.noise}
-    # The exhibits are those of the last head, which drew the images.
+    exhibits = outcomes[-1].exhibits  # those of the images' own pixels
     return [replace(each, detail=each.detail + context, inputs=inputs, exhibits=exhibits) for each in outcomes]
 
 
-def _in_raster_order(conditions: Conditions) -> Conditions:
-    order = torch.tensor(np.lexsort(conditions.places.cpu().numpy().T[::-1]), device=conditions.places.device)
-    return Conditions(conditions.places[order], conditions.values[:, order])
+def _compare_guidance(drawing: WatchedDrawing, head: HeadPass) -> Outcome:
+    """Where both branches nearly agree, a wrong schedule would not show in the draws."""
+    actual = torch.tensor(drawing.cfg_by_pixel).to(head.cfg)[head.places.unbind(1)]
+    outcome = compare("the scheduled cfg", actual, head.cfg, EPSILON * (1 + head.cfg.abs()), ["row"])
+    return _placed(outcome, SAMPLE, head.places)
 
 
-def _compare_conditions(actual: Conditions, expected: Conditions, allowed: float, depth: int) -> Outcome:
-    actual, expected = _in_raster_order(actual), _in_raster_order(expected)
-    if not actual.places.equal(expected.places):
-        return Outcome(False, f"level {depth} drew other patches than eager does", where={"graph": level_graph(depth)})
-    axes = ["branch", "row", "condition", "channel"]
-    outcome = compare(f"a condition from level {depth}", actual.values, expected.values, allowed, axes)
-    return _placed(outcome, level_graph(depth), expected.places)
+def _judge_exactly(drawing: WatchedDrawing, single: Trace, double: Trace) -> list[Outcome]:
+    outcomes = []
+    for depth, (places, expected) in enumerate(double.conditions):
+        allowed = tolerance(single.conditions[depth].values, expected)
+        actual = drawing.conditions(depth, places)
+        outcome = compare(f"a condition from level {depth}", actual, expected, allowed, CONDITION_AXES)
+        outcomes.append(_placed(outcome, level_graph(depth), places))
+    for key, head in double.heads.items():
+        outcomes += _judge_head(drawing, key, head, tolerance(single.heads[key].logits, head.logits))
+    return outcomes
 
 
-def _judge_head(
-    drawing: Drawing, key: str, head: HeadPass, logit_error: float | None
-) -> tuple[list[Outcome], Exhibits]:
+def _judge_by_the_gate(drawing: WatchedDrawing, double: Trace) -> list[Outcome]:
+    """The heads are in fp32 at every precision, so given the artifact's own conditions they must be exact."""
+    outcomes = []
+    for key, head in double.heads.items():
+        conditions = drawing.conditions(head.depth, head.places)
+        with InFloat64():
+            logits = head_logits(head.head, head.ids, conditions)
+        logit_error = tolerance(head_logits(head.head, head.ids, conditions), logits)
+        outcomes += _judge_head(drawing, key, head._replace(logits=logits), logit_error)
+    return outcomes + _judge_head(drawing, PIXELS, double.heads[PIXELS], None)
+
+
+def _judge_head(drawing: Drawing, key: str, head: HeadPass, logit_error: float | None) -> list[Outcome]:
     """Without a `logit_error`, by the gate for lower precisions."""
     sampling = drawing.sampling
     index = tuple(head.places.cpu().numpy().T)
@@ -140,7 +155,8 @@ def _judge_head(
         images[index] = levels.cpu().numpy()
         pictures.append(Picture(caption, np.concatenate(list(images), 1)))
     graph = SAMPLE if key == PIXELS else key
-    return [_placed(outcome, graph, head.places) for outcome in outcomes], Exhibits(chart, pictures=tuple(pictures))
+    exhibits = Exhibits(chart, pictures=tuple(pictures))
+    return [replace(_placed(outcome, graph, head.places), exhibits=exhibits) for outcome in outcomes]
 
 
 def _placed(outcome: Outcome, graph: str, places: Tensor) -> Outcome:

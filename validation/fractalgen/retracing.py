@@ -28,10 +28,18 @@ class Conditions(NamedTuple):
 
 
 class HeadPass(NamedTuple):
+    head: PixelLoss
+    depth: int  # of the level whose conditions it reads
     places: Tensor  # (pixels, 3), as an index into the head's noise
     ids: Tensor  # (pixels, 3)
     cfg: Tensor  # (pixels,)
     logits: Tensor  # (branches, pixels, 3, 256), before the temperature and the guidance
+
+
+def head_logits(head: PixelLoss, ids: Tensor, conditions: Tensor) -> Tensor:
+    """From the values of `Conditions`, to the logits of a `HeadPass`."""
+    branches = len(conditions)
+    return head.logits(ids.repeat(branches, 1), conditions[:, :, 0].flatten(0, 1)).reshape(branches, len(ids), 3, -1)
 
 
 @dataclass
@@ -57,19 +65,19 @@ class Retracing:
             generator = part.generator
             if isinstance(generator, MAR) and generator.level.has_guide:
                 key, head = guide_key(part.fractal_level), generator.guiding_pixel_loss
-                trace.heads[key] = self._head_pass(head, key, places, conds, cfg)
+                trace.heads[key] = self._head_pass(head, key, trace, cfg)
                 conds = [*conds, head.normalise(trace.heads[key].ids).repeat(self.sampling.branches, 1)]
             places, conds, cfg = self._hand_down(part, places, conds, cfg)
             values = torch.stack(conds, 1).unflatten(0, (self.sampling.branches, -1))
             trace.conditions.append(Conditions(places, values))
             part = part.next_fractal
-        trace.heads[PIXELS] = self._head_pass(part, PIXELS, places, conds, cfg)
+        trace.heads[PIXELS] = self._head_pass(part, PIXELS, trace, cfg)
         return trace
 
-    def _head_pass(self, head: PixelLoss, key: str, places: Tensor, conds: Sequence[Tensor], cfg: Tensor) -> HeadPass:
+    def _head_pass(self, head: PixelLoss, key: str, so_far: Trace, cfg: Tensor) -> HeadPass:
+        places, conditions = so_far.conditions[-1]
         ids = self.drawn[key][places.unbind(1)].long()
-        logits = head.logits(ids.repeat(self.sampling.branches, 1), conds[0])
-        return HeadPass(places, ids, cfg, logits.unflatten(0, (self.sampling.branches, -1)))
+        return HeadPass(head, len(so_far.conditions) - 1, places, ids, cfg, head_logits(head, ids, conditions))
 
     def _hand_down(
         self, model: FractalGen, places: Tensor, conds: Sequence[Tensor], cfg: Tensor
