@@ -58,7 +58,8 @@ class Level:
     @property
     def step_work(self) -> int:
         """The multiplications of one step, roughly, for one parent and one branch."""
-        return self.step_tokens * transformer_weights(self.width, self.blocks)
+        attention = 2 * self.blocks * self.patches * self.width
+        return self.step_tokens * (transformer_weights(self.width, self.blocks) + attention)
 
     def step_count(self, iterations: int) -> int:
         return self.patches if self.kind == AR else min(self.patches, iterations)
