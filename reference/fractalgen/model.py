@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from genexport.reference.fractalgen.generator import EMBEDDING_STD, Step
 from genexport.reference.fractalgen.mar import MAR
 from genexport.reference.fractalgen.patches import as_vectors, cut, joined, taken
 from genexport.reference.pixelloss.model import PixelLoss
+from genexport.runtime.fractalgen.drawing import Draws
 from genexport.runtime.fractalgen.labels import checked_labels
 from genexport.runtime.fractalgen.levels import MAX_CONDS, levels_of
 from genexport.runtime.fractalgen.noise import PIXELS, checked_noise, guide_key, image_seeds, noise_shapes, seeded_noise
@@ -40,13 +41,6 @@ class FractalGenConfig:
     cfg_schedule: str = Sampling.cfg_schedule
     temperature: float = Sampling.temperature
     filter_threshold: float = Sampling.filter_threshold
-
-
-class Draws(NamedTuple):
-    """Each is (images, height, width, 3)."""
-
-    images: Tensor
-    log_probs: Tensor
 
 
 class FractalGen(nn.Module):
@@ -119,7 +113,8 @@ class FractalGen(nn.Module):
 
     def generate(self, labels: Any, seed: int | None = None, noise: Any = None, **settings: Any) -> Tensor:
         """As a loaded bundle's: uint8 (images, height, width, 3)."""
-        return self.draw(labels, seed, noise, **settings).images
+        images: Tensor = self.draw(labels, seed, noise, **settings).images
+        return images
 
     @torch.no_grad()
     def draw(

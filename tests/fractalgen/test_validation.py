@@ -88,6 +88,20 @@ def test_a_fault_in_a_guiding_head_is_found_there(export_with, extent, precision
     assert "where: graph guide2" in export_with(checkpoint(GUIDED), fault, precision)
 
 
+def test_a_fault_in_only_the_later_rows_of_a_batch_is_found(copied, monkeypatch):
+    run = graph_runner.GraphRunner.run
+
+    def faulty(runner, graph, inputs):
+        outputs = run(runner, graph, inputs)
+        if graph == "level0":
+            outputs["next_cond"][16:] *= 1.01
+        return outputs
+
+    bundle = copied(DIGITS)
+    monkeypatch.setattr(graph_runner.GraphRunner, "run", faulty)
+    assert [(check.name, check.graph) for check in genexport.validate(bundle).failures] == [("batch", "level0")]
+
+
 def test_a_gross_fault_does_not_pass_the_gate(export_with):
     refusal = export_with(checkpoint(DIGITS), lambda modules: rotary_position_is_late(modules["level1"]), "int8")
     assert "KL" in refusal

@@ -38,3 +38,14 @@ def affordable(
     for step in steps:
         wanted[step.ranks][: max(patches // len(steps), 1)] = True
     return Portion(1, wanted)
+
+
+def first_patches(levels: Sequence[Level], sampling: Sampling, images: int, budget: Budget) -> Portion:
+    """Up to that many images, of which only the start is drawn: two steps if the top level is AR, or else one."""
+    top = levels[0]
+    steps = steps_of(top, sampling, sampling.cfg)[: 1 if top.kind == MAR else 2]
+    wanted = np.zeros(top.patches, bool)
+    wanted[[step.ranks.start for step in steps]] = True
+    work = len(steps) * (sampling.branches * top.step_work + work_of(levels[1:], sampling))
+    most = min(budget.work // work, budget.pixels // (len(steps) * top.patch_size**2))
+    return Portion(min(images, max(most, 2)), wanted)

@@ -97,7 +97,8 @@ class Retracing:
         patches = as_vectors(cut(pixels, level.grid)).repeat(branches, 1, 1)
         read = model.levels[level.depth + 1].conds if level.patch_size > 1 else 1
         if isinstance(generator, AR):
-            predicted = generator.predict(patches, conds)
+            length = int(self.wanted.nonzero().max()) + 1 if level.depth == 0 else level.patches
+            predicted = generator.predict(patches[:, :length], conds)
 
         # For each step: (parents, count), and (branches * parents, count, conditions, width).
         chosen_parts, cfg_parts, cond_parts = [], [], []

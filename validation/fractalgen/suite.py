@@ -1,6 +1,5 @@
 """The checks of a FractalGen artifact."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,11 +18,12 @@ from genexport.validation.checks.outcome import Outcome
 from genexport.validation.checks.scoring import Scorer
 from genexport.validation.checks.suite import Probe, Suite, Workload
 from genexport.validation.fractalgen.judging import Case, WatchedDrawing, judge, retrace
-from genexport.validation.fractalgen.portions import Budget, affordable
+from genexport.validation.fractalgen.portions import Budget, Portion, affordable, first_patches
 from genexport.validation.fractalgen.scorer import FractalGenScorer
 from genexport.validation.fractalgen.twin import compare_twin
 
 CASE_BUDGET = Budget(work=2**39, pixels=1024)
+BATCH_IMAGES = 15  # guided, they make 16 + 8 + 4 + 2 rows, and a format may have other code for each of those
 TIMED_WORK = 2**35  # multiplications for each image of a timed call
 TIMED_PIXELS = 256
 
@@ -37,6 +37,7 @@ class FractalGenSuite(Suite):
         return {
             "generate": Probe("", self._generate, illustrated=True),
             "settings": Probe("", self._other_settings),
+            "batch": Probe("", self._batch),
             "repeat": Probe("", self._repeat),
         }
 
@@ -82,8 +83,11 @@ class FractalGenSuite(Suite):
         return Sampling.of(vars(self.single.config))
 
     def _case(self, name: str, sampling: Sampling, images: int) -> Case:
+        portion = affordable(self._levels, sampling, images, CASE_BUDGET, self.random(f"patches of {name}"))
+        return self._case_of(name, sampling, portion)
+
+    def _case_of(self, name: str, sampling: Sampling, portion: Portion) -> Case:
         random = self.random(name)
-        portion = affordable(self._levels, sampling, images, CASE_BUDGET, random)
         labels = random.integers(self.single.config.class_num, size=portion.images)
         noise = seeded_noise(self._levels, list(image_seeds(labels, int(random.integers(2**32)))))
         return Case(
@@ -106,10 +110,15 @@ class FractalGenSuite(Suite):
         outcomes = [outcome for case in cases for outcome in judge(driver, self.single, case)]
         return worst(outcomes, f"{self._extent(cases)}, with cfg 1 to 6.5 and both schedules")
 
+    def _batch(self, driver: FractalGenDriver) -> Outcome:
+        sampling = Sampling((4,) * len(self._levels), cfg=2.0)
+        case = self._case_of("batch", sampling, first_patches(self._levels, sampling, BATCH_IMAGES, CASE_BUDGET))
+        return worst(judge(driver, self.single, case), self._extent([case]))
+
     def _repeat(self, driver: FractalGenDriver) -> Outcome:
         sampling = Sampling((2,) * len(self._levels), cfg=2.0)
-        two_patches = np.arange(self._levels[0].patches) < 2
-        a, b = (replace(self._case(name, sampling, images=1), wanted=two_patches) for name in "ab")
+        portion = first_patches(self._levels, sampling, 1, CASE_BUDGET)
+        a, b = (self._case_of(name, sampling, portion) for name in "ab")
         first, _, again = (torch.tensor(WatchedDrawing(driver, case).draws[PIXELS].log_probs) for case in (a, b, a))
         axes = ["image", "row", "column", "channel"]
         outcome = compare("a log-probability at the second run", again, first, 0.0, axes, "the first run")

@@ -49,13 +49,13 @@ class Registers(NamedTuple):
     byte_sums: str | None = None  # of four bytes, added to 32 bits
 
 
-NARROW_TILES = {6: 16, 4: 16, 2: 32, 1: 64}
+TILES_FOR_FEW_REGISTERS = {6: 16, 4: 16, 2: 32, 1: 64}
 REGISTERS = {
     "avx512": Registers(
         16, {6: 64, 4: 64, 2: 64, 1: 64}, "llvm.x86.avx512.pmaddw.d.512", byte_sums="llvm.x86.avx512.vpdpbusd.512"
     ),
-    "avx2": Registers(8, NARROW_TILES, "llvm.x86.avx2.pmadd.wd", byte_pair_sums="llvm.x86.avx2.pmadd.ub.sw"),
-    "neon": Registers(4, NARROW_TILES),
+    "avx2": Registers(8, TILES_FOR_FEW_REGISTERS, "llvm.x86.avx2.pmadd.wd", byte_pair_sums="llvm.x86.avx2.pmadd.ub.sw"),
+    "neon": Registers(4, TILES_FOR_FEW_REGISTERS),
 }
 
 

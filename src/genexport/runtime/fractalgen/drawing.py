@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from genexport.errors import InputError
+from genexport.runtime.arrays import Array
 from genexport.runtime.files.inputs import Advance
 from genexport.runtime.fractalgen.graph_runner import GraphRunner
 from genexport.runtime.fractalgen.levels import AR, Level
@@ -26,8 +27,8 @@ STD = np.array(PIXEL_STD, np.float32)
 class Draws(NamedTuple):
     """Each is (images, height, width, 3)."""
 
-    images: np.ndarray  # levels from 0 to 255
-    log_probs: np.ndarray  # of each level, after the temperature and the guidance
+    images: Array  # levels from 0 to 255
+    log_probs: Array  # of each level, after the temperature and the guidance
 
 
 class Drawing:

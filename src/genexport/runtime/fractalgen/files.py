@@ -27,7 +27,7 @@ MAX_IMAGES = 1_000_000
 MAX_GRID_PIXELS = 2**26
 LONGEST_ROW = 10  # images in a grid, unless it has so many that a square is wider
 FRESH_SEEDS = 10**9  # few enough digits to type again
-NAMES_AT_ONCE = 1000
+NAMES_AT_ONCE = 50_000
 # Our mark is the first chunk after the header.
 PNG = kinds.Kind(kinds.PNG.name, kinds.PNG.start, our_start=rb".{37}" + re.escape(b"tEXtSoftware\0" + kinds.SOFTWARE))
 
@@ -75,7 +75,7 @@ def run(
 
 
 def _path_in(folder: Path, image: ImageSeed) -> Path:
-    """The name holds the seed, so that another run adds to the folder and replaces nothing."""
+    """The name holds the seed, so that a run with another one adds to the folder."""
     return folder / f"class{image.label}-seed{image.seed}-{image.number:04}.png"
 
 

@@ -29,9 +29,8 @@ class GraphRunner:
         head_tokens = 2 * 3  # branches times colours
         self.loads = {EMBED: Load(0, 1), SAMPLE: Load(head_weights, head_tokens)}
         for level in levels_of(config):
-            self.loads[level_graph(level.depth)] = Load(
-                transformer_weights(level.width, level.blocks), level.step_tokens
-            )
+            weights = transformer_weights(level.width, level.blocks)
+            self.loads[level_graph(level.depth)] = Load(weights, level.step_tokens)
             self.loads[finish_graph(level.depth)] = Load(transformer_weights(level.width, 1), 1)
             self.loads[guide_graph(level.depth)] = Load(transformer_weights(GUIDE_WIDTH, GUIDE_DEPTH), head_tokens)
 
