@@ -83,17 +83,7 @@ class Export:
             old = check_destination(folder, bare, force)
             if old:
                 self._require_checkpoint_kept(folder, old, bare)
-            graphs = self._graphs(writer)
-            self._require_twin_agrees()
-            reductions: Iterable[Reduction] = writer.reductions(graphs)
-            if twin := writer.main.twin_for_this_machine():  # it is validated, and finds how to reach the precision
-                twin_writer = ArtifactWriter(twin, self.progress)
-                self._write_weights(scratch / "twin")
-                *_, reduction = self._write_until_valid(twin_writer, graphs, reductions, bare, scratch / "twin")
-                reductions = [reduction]
-                self.tell("The same graphs passed validation when they were compiled for this machine.")
-            staged, report, reduction = self._write_until_valid(writer, graphs, reductions, bare, staging)
-            self._tell_reduction(reduction)
+            staged, report = self._write_artifact(writer, bare, staging)
             if old and not forget_failures and not difference(old, bare):
                 _require_no_inherited_failure(old, staged.manifest)
             if target.precision != "fp32":
@@ -101,6 +91,22 @@ class Export:
             staged.manifest.artifacts[0].details |= details or {}
             publish(staged, folder, force)
         return replace(report, bundle=str(folder))
+
+    def _write_artifact(self, writer: ArtifactWriter, bare: Manifest, staging: Path) -> tuple[Bundle, Report]:
+        """The graphs are as large as the model, so they live no longer than this call."""
+        graphs = self._graphs(writer)
+        self._require_twin_agrees()
+        reductions: Iterable[Reduction] = writer.reductions(graphs)
+        if twin := writer.main.twin_for_this_machine():  # it is validated, and finds how to reach the precision
+            twin_writer = ArtifactWriter(twin, self.progress)
+            twin_folder = staging.with_name("twin")
+            self._write_weights(twin_folder)
+            *_, reduction = self._write_until_valid(twin_writer, graphs, reductions, bare, twin_folder)
+            reductions = [reduction]
+            self.tell("The same graphs passed validation when they were compiled for this machine.")
+        staged, report, reduction = self._write_until_valid(writer, graphs, reductions, bare, staging)
+        self._tell_reduction(reduction)
+        return staged, report
 
     def _write_weights(self, folder: Path) -> Manifest:
         """Returns the manifest of a bundle that has no artifact yet."""
