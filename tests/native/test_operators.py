@@ -129,6 +129,21 @@ def test_matrices_of_any_size_give_each_row_the_same_bits_in_any_batch(tmp_path,
         assert all(torch.equal(part, y[-rows:]) for part, y in zip(run(x[-rows:]), whole, strict=True))
 
 
+@pytest.mark.parametrize(("precision", "wide"), [("fp32", False), ("fp16", False), ("int8", True), ("int8", False)])
+@pytest.mark.parametrize("tokens", [1, 2, 7, 131])
+def test_multiplying_in_blocks_changes_no_bit(tmp_path, monkeypatch, precision, wide, tokens):
+    def multiply(part, x):
+        return [part(x.flatten(0, 1)).reshape(-1, tokens, 150)]
+
+    module, x = Function(multiply, Affine(torch.randn(2307, 150))), torch.randn(3, tokens, 2307)
+    monkeypatch.setattr("genexport.exporter.formats.native.writer.ROW_COUNTS", (1,))
+    results = []
+    for limit in (0, 2**62):
+        monkeypatch.setattr("genexport.exporter.formats.native.writer.LEAST_TO_SHARE", limit)
+        results += compiled(tmp_path, module, [x], precision, wide)(x)
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("wide", [False, True])
 def test_int8_sums_cannot_overflow_or_saturate_and_keep_nan(tmp_path, wide):
     parts = [Affine(torch.ones(6000, 2), rows=rows) for rows in (Rows.FEW, Rows.BOUNDED)]

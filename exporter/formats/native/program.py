@@ -160,6 +160,7 @@ class MatMul:
     # What the next steps will read and write, and the other core may hold. It is fetched during the multiplication.
     read_next: list[View] = field(default_factory=list)
     written_next: list[View] = field(default_factory=list)
+    in_blocks: bool = False  # the weights are unlikely to be cached; see llvm/matmul_kernel.py
 
     @property
     def reads(self) -> list[View]:

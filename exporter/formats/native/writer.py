@@ -14,7 +14,14 @@ from genexport.exporter.formats.native.header import header
 from genexport.exporter.formats.native.llvm.object_file import ObjectFile
 from genexport.exporter.formats.native.memory import plan_memory
 from genexport.exporter.formats.native.prefetching import add_prefetches
-from genexport.exporter.formats.native.program import CACHE_LINE, Constant, Program, multiplications
+from genexport.exporter.formats.native.program import (
+    CACHE_LINE,
+    Constant,
+    MatMul,
+    Program,
+    arithmetic_in,
+    multiplications,
+)
 from genexport.exporter.formats.native.second_core import has_jobs, shared
 from genexport.exporter.formats.native.tracing import Tracer
 from genexport.exporter.formats.writer import Destination, Target, Writer
@@ -115,8 +122,12 @@ def _programs(graph: Graph) -> tuple[list[Program], int]:
         for sizes in itertools.product(*others.values()):
             program = tracer.program({BATCH: rows, **longest, **dict(zip(others, sizes, strict=True))})
             simplify(program)
-            if longest or multiplications(program.steps) >= rows * LEAST_TO_SHARE:
+            is_large = not longest and multiplications(program.steps) >= rows * LEAST_TO_SHARE
+            if longest or is_large:
                 program.steps = shared(program.steps)
+            for step in arithmetic_in(program.steps):
+                if isinstance(step, MatMul):
+                    step.in_blocks = is_large  # a loop over samples reads the same weights again and again
             remove_copies(program)
             add_prefetches(program.steps)
             buffer_bytes = max(buffer_bytes, plan_memory(program))

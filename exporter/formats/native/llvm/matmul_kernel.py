@@ -4,8 +4,8 @@ It works on a tile of the result at a time, which stays in registers while the w
 added up input by input, whatever the tile. So a row's result does not depend on the batch, or on the processor.
 
 Several tiles read the same weights. If each ran through a whole panel, the first would wait for memory, and the others
-would leave the memory idle. So the tiles take turns on a short block of the panel, and each fetches its share of the
-next block meanwhile.
+would leave the memory idle. So for weights that are not cached, the tiles take turns on a short block of the panel, and
+each fetches its share of the next block meanwhile. With cached weights that would cost up to a tenth.
 """
 
 import math
@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from genexport.exporter.formats.native.llvm.code import (
+    BIT,
     BYTE,
     FLOAT,
     HALF,
@@ -75,12 +76,13 @@ class MatMulKernel:
     input_type: torch.dtype
     weight_type: torch.dtype
     width: int  # of a panel
+    in_blocks: bool
 
     argument_count = len(Arguments._fields)
 
     @classmethod
     def of(cls, step: MatMul) -> "MatMulKernel":
-        return cls(step.x.dtype, step.weights.dtype, step.weights.shape[-1])
+        return cls(step.x.dtype, step.weights.dtype, step.weights.shape[-1], step.in_blocks)
 
     def write(self, code: Code, instruction_set: str) -> None:
         given = Arguments(*code.arguments)
@@ -100,7 +102,7 @@ class Block(NamedTuple):
     turns: Value
     is_first: Value
     is_last: Value
-    to_fetch: Variable  # the address of the next weights to prefetch
+    to_fetch: Variable | None  # the address of the next weights to prefetch, unless each tile reads ahead for itself
 
 
 class TileWriter:
@@ -120,6 +122,10 @@ class TileWriter:
     def fill(self, panel: Value, panel_out: Value) -> None:
         """One panel's results for all rows."""
         code = self.code
+        if not self.kernel.in_blocks:
+            self._cover_with_tiles(Block(self.given.x, panel, panel_out, self.turns, BIT(1), BIT(1), None))
+            return
+
         is_one_tile = code.holds(self.given.rows, "==", 1)
         has_many_rows = code.holds(self.given.rows, ">=", MANY_ROWS)
         shared_turns = code.select(has_many_rows, long(LONG_BLOCK_TURNS), long(BLOCK_TURNS))
@@ -166,7 +172,7 @@ class TileWriter:
         x_rows = [code.plus(block.x, each, given.x_stride) for each in rows]
         first_weights = code.plus(block.weights, column, self.column_bytes)
         tile_bytes = columns * self.column_bytes
-        share_to_fetch = code.udiv(long(tile_bytes * height), given.rows)  # in each turn
+        share_to_fetch = code.udiv(long(tile_bytes * height), given.rows) if block.to_fetch else 0  # in each turn
         zero = vector(INT if self.in_integers else FLOAT, lanes)(None)
         sums = [[code.variable(zero) for _ in range(columns // lanes)] for _ in rows]
 
@@ -181,10 +187,12 @@ class TileWriter:
                 total.set(code.read(address, zero.type))
 
         with code.counting(block.turns) as turn:
-            for line in range(0, tile_bytes, CACHE_LINE):
-                prefetch(code, code.plus(block.to_fetch.get(), line))
-            block.to_fetch.set(code.plus(block.to_fetch.get(), share_to_fetch))
             start = code.plus(first_weights, turn, self.turn_bytes)
+            ahead = block.to_fetch.get() if block.to_fetch else code.plus(start, READ_AHEAD)
+            for line in range(0, tile_bytes, CACHE_LINE):
+                prefetch(code, code.plus(ahead, line))
+            if block.to_fetch:
+                block.to_fetch.set(code.plus(ahead, share_to_fetch))
             weights = [self._weights(code.plus(start, i, self.column_bytes)) for i in range(0, columns, lanes)]
             for x_row, row_sums in zip(x_rows, sums, strict=True):
                 x = code.spread(code.read(code.plus(x_row, turn, LANE_BYTES), zero.type.element), lanes)
