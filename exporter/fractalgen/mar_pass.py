@@ -41,8 +41,8 @@ class AfterAttention(nn.Module):
         super().__init__()
         self.project = affine_of(eager.attn.proj, rows)
         self.norm = LayerNorm(eager.norm2)
-        self.expand = affine_of(eager.mlp.fc1, rows)
-        self.shrink = affine_of(eager.mlp.fc2, rows)
+        self.expand = affine_of(cast(nn.Linear, eager.mlp.fc1), rows)
+        self.shrink = affine_of(cast(nn.Linear, eager.mlp.fc2), rows)
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.project(attended)

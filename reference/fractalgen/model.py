@@ -207,5 +207,6 @@ class FractalGen(nn.Module):
 def _draw_pixels(head: PixelLoss, cond_list: Sequence[Tensor], noise: Tensor, sampling: Sampling, cfg: float) -> Draws:
     """`noise` is (pixels, 1, 1, 3), and so are the results."""
     cond = cond_list[0][: len(noise)] if cfg == 1 else cond_list[0]  # a schedule can round a cfg near 1 to exactly 1
-    ids, log_probs = head.draw([cond], sampling.temperature, cfg, sampling.filter_threshold, noise.flatten(1))
+    ids, logits = head.draw([cond], sampling.temperature, cfg, sampling.filter_threshold, noise.flatten(1))
+    log_probs = logits.log_softmax(-1).gather(2, ids[..., None])
     return Draws(ids.to(torch.uint8).reshape(noise.shape), log_probs.float().reshape(noise.shape))

@@ -124,7 +124,7 @@ class PixelLoss(nn.Module):
         filter_threshold: float = 0,
         noise: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The levels that `sample` draws, and their log-probabilities. Each is (pixels, 3)."""
+        """The levels that `sample` draws, (pixels, 3), and the logits that it draws them from, (pixels, 3, 256)."""
         cond = cond_list[0]
         if cfg != 1.0 and cond.size(0) % 2:
             raise InputError(f"With cfg != 1 the batch must be even, not {cond.size(0)}.")
@@ -135,7 +135,7 @@ class PixelLoss(nn.Module):
             logits = self.guided_logits(ids, cond, temperature, cfg, filter_threshold)
             ids[:, i : i + 1] = pick(logits[:, i].softmax(-1), uniform[:, i : i + 1])
         # The last pass knew red and green, so it has the right logits for all three colours.
-        return ids, logits.log_softmax(-1).gather(2, ids[..., None])[..., 0]
+        return ids, logits
 
     def normalise(self, ids: Tensor) -> Tensor:
         return (ids.to(self.pix_mean.dtype) / 255 - self.pix_mean) / self.pix_std

@@ -1,4 +1,4 @@
-"""How much of a model's work a check can afford. One image of a published model would take an hour in float64."""
+"""How much of a model's work a check can afford. Whole images of a published model are too slow in float64."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -16,6 +16,7 @@ from genexport.reference.fractalgen.mar import MAR
 from genexport.reference.fractalgen.model import FractalGen
 from genexport.reference.fractalgen.patches import as_vectors, cut, taken
 from genexport.reference.pixelloss.model import PixelLoss
+from genexport.runtime.fractalgen.levels import conds_read_from
 from genexport.runtime.fractalgen.noise import PIXELS, guide_key
 from genexport.runtime.fractalgen.sampling import Sampling
 
@@ -95,7 +96,7 @@ class Retracing:
         order = generator.order(own_noise)
         pixels = model.head.normalise(of_parents(self.drawn[PIXELS]))
         patches = as_vectors(cut(pixels, level.grid)).repeat(branches, 1, 1)
-        read = model.levels[level.depth + 1].conds if level.patch_size > 1 else 1
+        read = conds_read_from(level, model.levels)
         if isinstance(generator, AR):
             length = int(self.wanted.nonzero().max()) + 1 if level.depth == 0 else level.patches
             predicted = generator.predict(patches[:, :length], conds)

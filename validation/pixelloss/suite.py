@@ -100,9 +100,8 @@ class PixelLossSuite(Suite):
             logits, levels = map(self.tensor, driver.predict(target, [cond]))
             loss = self.tensor(np.reshape(driver.forward(target, [cond]), 1))
             # At a lower precision the loss must follow from the artifact's own logits, which the gate judges.
-            expected_loss = -log_probs_of(expected if driver.precision == "fp32" else logits, self.tensor(ids)).mean()[
-                None
-            ]
+            scored_logits = expected if driver.precision == "fp32" else logits
+            expected_loss = -log_probs_of(scored_logits, self.tensor(ids)).mean()[None]
             loss_tolerance = self._logit_tolerance + ROUNDING_FACTOR * EPSILON * float(expected_loss)
 
             found = []

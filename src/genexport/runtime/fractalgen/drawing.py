@@ -13,7 +13,7 @@ from genexport.errors import InputError
 from genexport.runtime.arrays import Array
 from genexport.runtime.files.inputs import Advance
 from genexport.runtime.fractalgen.graph_runner import GraphRunner
-from genexport.runtime.fractalgen.levels import AR, Level
+from genexport.runtime.fractalgen.levels import AR, Level, conds_read_from
 from genexport.runtime.fractalgen.noise import PIXELS, Noise, guide_key, order_key
 from genexport.runtime.fractalgen.places import Places, neighbours
 from genexport.runtime.fractalgen.sampling import Sampling, steps_of
@@ -128,7 +128,7 @@ class Drawing:
     def _conds_around(self, level: Level, hidden: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         """Finishes the last block, but only for the patches whose outputs the next level reads."""
         branches = len(hidden)
-        count = self.levels[level.depth + 1].conds if level.patch_size > 1 else 1
+        count = conds_read_from(level, self.levels)
         around = neighbours(level.grid)[chosen, :count]  # (parents, chosen, count)
         inside = around >= 0
         tokens = around + level.patches * np.arange(len(chosen))[:, None, None]

@@ -4,7 +4,7 @@ A level is a transformer over the patches of one square, which is called their p
 conditions, from which the next level draws that patch. The last level's patches are pixels, which the head draws.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -70,6 +70,11 @@ def transformer_weights(width: int, blocks: int) -> int:
     return 12 * blocks * width**2
 
 
+def conds_read_from(level: Level, levels: Sequence[Level]) -> int:
+    """How many of the level's conditions for a patch are read: by the next level, or by the head."""
+    return levels[level.depth + 1].conds if level.patch_size > 1 else 1
+
+
 def levels_of(config: Mapping[str, Any]) -> list[Level]:
     """Without the head. Raises ValueError unless the config describes a model that can draw."""
     _check_sizes(config)
@@ -89,12 +94,10 @@ def levels_of(config: Mapping[str, Any]) -> list[Level]:
             conds=config["num_conds"] if kind == MAR else 1,
             has_guide=config["guiding_pixel"] and kind == MAR and depth > 0,
         )
-        if (
-            kind == AR
-        ):  # the rotary embedding gives half of a head's pairs of channels to the row, and half to the column
-            require(
-                level.head_width % 4 == 0, "num_heads_list", heads, "such that AR heads have a multiple of 4 channels"
-            )
+        if kind == AR:
+            # The rotary embedding gives half of a head's pairs of channels to the row, and half to the column.
+            fits = level.head_width % 4 == 0
+            require(fits, "num_heads_list", heads, "such that AR heads have a multiple of 4 channels")
         if levels and levels[-1].kind == AR:
             require(level.conds == 1, "num_conds", level.conds, "1 where a MAR level lies under an AR level")
         levels.append(level)
